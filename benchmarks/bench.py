@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from benchmarks import joint
+from benchmarks import DEVICE, joint
 from benchmarks.world.judge import Judge
 from benchmarks.world.scenes import STYLES
 from benchmarks.world.trials import Trial
@@ -38,7 +38,7 @@ class Bench:
         self.pipe = (
             CCSPipeline.from_pipe(joint.pipeline()) if sampling == "joint" else CCSPipeline.from_pretrained("demo")
         )
-        self.pipe.set_progress_bar_config(disable=True)
+        self.pipe.to(DEVICE).set_progress_bar_config(disable=True)
         self.fitting: dict[str, Any] = {"progress": False, "generation": self.settings if sampling == "joint" else {}}
         self._unedited: dict[tuple[str, ...], list[Image]] = {}
 

@@ -11,19 +11,20 @@ from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from benchmarks import real_size
+from benchmarks import DEVICE, real_size
 from ccs_diffusion import CCSPipeline, Concept, Edit
 from ccs_diffusion.diffusion import denoiser, pipeline, steering
 from ccs_diffusion.templates import shipped_background
 
-DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 SIZES = {"sd15": 128} if DEVICE.type == "cpu" else {"sd15": 512, "sdxl": 1024, "flux": 1024}
 EDIT_CODE = (
     (pipeline, "check"), (denoiser.Denoiser, "__init__"), (steering, "_edit"), (steering._Look, "__call__"),
@@ -50,13 +51,13 @@ def measured(work: Callable[[], Any], host: bool = DEVICE.type == "cpu") -> tupl
 
 @contextmanager
 def stopwatch() -> Iterator[list[float]]:
-    """Times the package's own code in a call. On an accelerator it waits for each part, so this is an upper bound."""
+    """Times the package's own code in a call. On an accelerator that is the host's time, which launches the work."""
     spent: list[float] = []
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            start, result = now(), function(*args, **kwargs)
-            spent.append(now() - start)
+            start, result = time.perf_counter(), function(*args, **kwargs)
+            spent.append(time.perf_counter() - start)
             return result
 
         return wrapper
@@ -90,7 +91,40 @@ def load(name: str, dtype: torch.dtype, device: torch.device) -> CCSPipeline:
     return pipe
 
 
-def cost(name: str, size: int) -> None:
+def synchronisations(work: Callable[[], Any]) -> int:
+    """How often the host waits for a CUDA device."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        work()
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+def overhead(draw: Callable[..., Any], concept: Concept, rounds: int) -> None:
+    """Stock and edited runs take turns. The open gates' repeated call is taken off as a thirtieth of a picture."""
+    cases = {"stock": [], "10 shut": removals(concept, 10, math.inf)}
+    cases |= {f"{count} open": removals(concept, count, -math.inf) for count in (1, 10)}
+    waits, times = {}, {label: [] for label in cases}
+    for label, edits in cases.items():
+        draw(edits=edits, num_inference_steps=2)
+        waits[label] = DEVICE.type == "cuda" and synchronisations(lambda: draw(edits=edits, num_inference_steps=3))
+    for _ in range(rounds):
+        for label, edits in cases.items():
+            with stopwatch() as spent:
+                start, _, end = now(), draw(edits=edits), now()
+            times[label].append((end - start, sum(spent)))
+    stock = [whole for whole, _ in times.pop("stock")]
+    for label, runs in times.items():
+        code = median(spent for _, spent in runs) / median(stock)
+        extra = [whole / plain - 1 - ("open" in label) / 30 for (whole, _), plain in zip(runs, stock, strict=True)]
+        print(
+            f"{label}: edit code {code:.2%}; whole run {median(extra):+.1%} ({min(extra):+.1%} to {max(extra):+.1%})",
+            end="",
+        )
+        print(f"; {waits[label] - waits['stock']} more synchronisations" * (DEVICE.type == "cuda"), flush=True)
+
+
+def cost(name: str, size: int, rounds: int) -> None:
     pipe = load(name, torch.float32 if DEVICE.type == "cpu" else torch.bfloat16, DEVICE)
     settings = {"height": size, "width": size, "num_inference_steps": 30}
     pipe("warm up", **settings | {"num_inference_steps": 2})
@@ -107,14 +141,7 @@ def cost(name: str, size: int) -> None:
         concept, seconds, peak = measured(lambda: fit(word))
         print(f"{label}: {seconds / picture:.1f} pictures, {peak / generating:.2f} times the memory, {sum(rows)} rows")
 
-    for label, count, threshold in (("10 shut", 10, math.inf), ("1 open", 1, -math.inf), ("10 open", 10, -math.inf)):
-        edits, calls = removals(concept, count, threshold), 30 + (threshold < 0)
-        stock = measured(lambda: pipe("a dog", **settings))[1]
-        with stopwatch() as spent:
-            timed = measured(lambda: pipe("a dog", edits=edits, **settings))[1]
-        whole = timed if DEVICE.type == "cpu" else measured(lambda: pipe("a dog", edits=edits, **settings))[1]
-        print(f"{label}: edit code {sum(spent) / stock:.2%}; whole run {whole / stock - calls / 30:+.1%}", flush=True)
-
+    overhead(partial(pipe, "a dog", **settings), concept, rounds)
     rows.clear()
     fit("dog", pairs=pairs(16), background=shipped_background()[-32:])
     print(f"16 pairs and 32 background captions: {sum(rows)} rows", flush=True)
@@ -135,11 +162,12 @@ def main() -> None:
     arguments = ArgumentParser(description=__doc__)
     arguments.add_argument("parts", nargs="*", choices=("sd15", "sdxl", "flux", "host"), help="default: all that suit")
     arguments.add_argument("--size", type=int, help="of pictures, in pixels")
+    arguments.add_argument("--rounds", type=int, default=1 if DEVICE.type == "cpu" else 5, help="of generating")
     args = arguments.parse_args()
     with TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         os.environ["CCS_CACHE_DIR"] = folder
         for part in args.parts or [*SIZES, "host"]:
-            host_memory(Path(folder)) if part == "host" else cost(part, args.size or SIZES.get(part, 128))
+            host_memory(Path(folder)) if part == "host" else cost(part, args.size or SIZES.get(part, 128), args.rounds)
 
 
 if __name__ == "__main__":

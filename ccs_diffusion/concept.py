@@ -16,8 +16,9 @@ from torch import Tensor
 from ccs_diffusion import storage
 from ccs_diffusion.core.gate import Gate
 from ccs_diffusion.core.maps import Map, Move
-from ccs_diffusion.core.steers import Delta, LowRank, Projection, Units
+from ccs_diffusion.core.steers import Delta, LowRank, Projection, Steer, Units
 from ccs_diffusion.core.subspace import Subspace
+from ccs_diffusion.core.trees import moved
 from ccs_diffusion.templates import Kind
 
 type Span = tuple[float, float]
@@ -98,7 +99,10 @@ class Concept:
         blocks: Iterable[str] | None = None,
         gate: bool | None = None,
     ) -> Edit:
-        """The edit that puts the fit's `replace_with` where the concept would be."""
+        """The edit that puts the fit's `replace_with` where the concept would be.
+
+        An object's default window starts once the layout has formed.
+        """
         if "add replacement" not in self.moves:
             raise ValueError(f"{self.label} has no replacement. Fit it again with `replace_with=`.")
         return Edit.of(self, "replace", strength, window, timesteps, blocks, gate)
@@ -270,6 +274,22 @@ class Edit:
         """What each concept coordinate's move is multiplied by."""
         each = self.strength if isinstance(self.strength, tuple) else [self.strength] * move.rank
         return move.gain * torch.tensor(each, dtype=torch.float32)
+
+    def maps(self, device: torch.device) -> dict[str, list[Map]]:
+        """By site, the map of each of its moves at full scale."""
+        moves = [(move.on(device), moved(self.knobs(move), device)) for move in self.moves]
+        sites = filter(self.acts_at, self.moves[0].maps)
+        return {site: [move.maps[site].scaled(knobs) for move, knobs in moves] for site in sites}
+
+    def steers(self, device: torch.device) -> dict[str, tuple[Steer, Tensor]]:
+        """By site, a baseline's edit and its strength."""
+        knobs = moved(self.knobs(move := self.moves[0]), device)
+        return {site: (steer, knobs) for site, steer in move.on(device).steers.items() if self.acts_at(site)}
+
+    @property
+    def order(self) -> str:
+        """Sums are rounded in order. Sorting edits by this makes the result independent of the user's order."""
+        return repr((self.describe(), self.concept.checks.explained))
 
     def describe(self) -> dict[str, Any]:
         """The edit as plain data."""

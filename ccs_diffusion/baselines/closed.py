@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ccs_diffusion.core.background import Whitening
 from ccs_diffusion.core.steers import Projection, Steer, Units
-from ccs_diffusion.core.transport import coupling
+from ccs_diffusion.core.transport import sorted_regression
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,9 @@ def aura(sides: Sides) -> Steer:
 
 def lin_act(sides: Sides) -> Steer:
     """A regression of the sorted target on the sorted source, unit by unit, inside the source's range."""
-    x, y, mass = coupling(sides.source.captions, sides.target.captions)
-    x_mean, y_mean = (mass * x).sum(0), (mass * y).sum(0)
-    variance, covariance = ((mass * (x - x_mean) * other).sum(0) for other in (x - x_mean, y - y_mean))
-    slope = (covariance / variance).nan_to_num(1, 1, 1)
-    return Units(slope - 1, y_mean - slope * x_mean, x[[0, -1]])
+    x = sides.source.captions
+    slope, shift = sorted_regression(x, sides.target.captions, ridge=0)
+    return Units(slope - 1, shift - (slope - 1) * x.mean(0), torch.stack(x.aminmax(dim=0)))
 
 
 def casteer(sides: Sides) -> Steer:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ccs_diffusion.core.moments import Moments, clip_outliers, shrink
+from ccs_diffusion.core.moments import Moments, clip_outliers, shrink, solver
 from ccs_diffusion.core.sites import Activations, Source
 from ccs_diffusion.core.tokens import Packed, joined
 
-WAITING = 2048  # tokens are gathered up to this many, since every merge into the moments costs d² on the CPU
+WAITING = 4  # times their width: tokens are gathered, since every merge into the moments costs d² on the CPU
 NEUTRAL = 1024  # about how many tokens are kept as they are
 
 
@@ -37,7 +37,7 @@ class WhiteningFitter:
     def update(self, tokens: Tensor) -> None:
         self.device = tokens.device
         self.waiting.append(Packed.of(tokens.flatten(0, -2)))
-        if sum(len(x.spread) for x in self.waiting) >= WAITING:
+        if sum(len(x.spread) for x in self.waiting) >= WAITING * tokens.shape[-1]:
             self._merge()
 
     def _merge(self) -> None:
@@ -47,8 +47,8 @@ class WhiteningFitter:
 
     def result(self) -> Whitening:
         self._merge()
-        root = torch.linalg.cholesky(shrink(self.moments.covariance, self.moments.count))
-        return Whitening(self.moments.mean.float()[None], root.float().contiguous())
+        root = torch.linalg.cholesky(shrink(self.moments.covariance.to(solver(self.device)), self.moments.count))
+        return Whitening(self.moments.mean.float()[None], root.float().contiguous().cpu())
 
 
 @dataclass(frozen=True)

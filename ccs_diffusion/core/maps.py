@@ -1,8 +1,10 @@
 """An edit at one site: a small map whose value is a move inside the concept's subspace."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -10,9 +12,12 @@ from torch import Tensor
 from ccs_diffusion.core.sites import Activations, Source
 from ccs_diffusion.core.steers import Delta, Steer
 from ccs_diffusion.core.subspace import Subspace
-from ccs_diffusion.core.trees import map_tensors, rounded
+from ccs_diffusion.core.trees import map_tensors, moved, rounded
+
+type Change = Callable[[Activations], Tensor]  # what to add to a site's output
 
 BANDS = 4  # of noise levels, each of which may have its own offset
+ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,15 @@ class Move:
     def rank(self) -> int:
         return max((g.write.shape[1] for g in self.maps.values()), default=1)
 
+    def on(self, device: torch.device) -> Move:
+        """Its maps and steers, which are copied to each device only once."""
+        if device not in (copies := _copies.setdefault(self, {})):
+            copies[device] = moved(replace(self, weights={}), device)
+        return copies[device]
+
+
+_copies: WeakKeyDictionary[Move, dict[torch.device, Move]] = WeakKeyDictionary()
+
 
 @dataclass(frozen=True)
 class Stack:
@@ -92,14 +106,34 @@ class Stack:
             torch.cat(writes),
         )
 
+    def apply(self, seen: Activations, offset: Tensor, strengths: Tensor, rows: slice = ALL) -> Tensor:
+        """Σ strength · E (g(z) - z) on some rows, given each unit's offset and strength [rows, 1 or tokens, Σm]."""
+        ys = [getattr(seen, source)[rows].float() @ read for source, read in self.reads.items()]
+        y = (ys[0] if len(ys) == 1 else torch.cat(ys, dim=2)) + offset
+        return ((y if self.floor is None else y.maximum(self.floor)) * strengths) @ self.write
+
     def change(self, seen: Activations, band: Tensor, strengths: Tensor) -> Tensor:
-        """Σ strength · E (g(z) - z), given each row's band [rows] and strengths [rows, maps]."""
-        ys = [getattr(seen, source).float() @ read for source, read in self.reads.items()]
-        y = (ys[0] if len(ys) == 1 else torch.cat(ys, dim=2)) + self.offset[band, None]
-        return ((y if self.floor is None else y.maximum(self.floor)) * strengths[:, None, self.owner]) @ self.write
+        """The same, given each row's band [rows] and strengths [rows, maps]."""
+        return self.apply(seen, self.offset[band, None], strengths[:, None, self.owner])
 
     def __call__(self, seen: Activations, band: Tensor, strengths: Tensor) -> Tensor:
         return seen.output + self.change(seen, band, strengths).to(seen.output.dtype)
+
+
+class Stacks:
+    """Every site's stack. Offsets and strengths are looked up for all at once: on a GPU, launches are the cost."""
+
+    def __init__(self, by_site: dict[str, Stack]) -> None:
+        self.by_site, self.sizes = by_site, [len(stack.owner) for stack in by_site.values()]
+        self.offset = torch.cat([stack.offset for stack in by_site.values()], dim=1)
+        self.owner = torch.cat([stack.owner for stack in by_site.values()])
+
+    def changes(self, band: Tensor, strengths: Tensor, rows: slice) -> dict[str, Change]:
+        offsets, scales = (x[:, None].split(self.sizes, 2) for x in (self.offset[band], strengths[:, self.owner]))
+        return {
+            site: partial(stack.apply, offset=offset, strengths=scale, rows=rows)
+            for (site, stack), offset, scale in zip(self.by_site.items(), offsets, scales, strict=True)
+        }
 
 
 def steered(steer: Steer, band: Tensor, strength: Tensor, seen: Activations) -> Tensor:

@@ -11,6 +11,11 @@ def on_host(x: Tensor) -> Tensor:
     return x.detach().cpu().double()
 
 
+def solver(device: torch.device) -> torch.device:
+    """Where to work in float64, which Apple's GPUs lack."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def rms(x: Tensor) -> Tensor:
     """The size of each channel of tokens [..., n, d], as [..., 1, d]. It is never 0."""
     return x.square().mean(-2, keepdim=True).sqrt().clamp(min=1e-12)

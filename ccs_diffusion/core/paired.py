@@ -17,6 +17,7 @@ from ccs_diffusion.core.subspace import Subspace
 from ccs_diffusion.core.tokens import Twins
 from ccs_diffusion.core.trees import part, rounded
 
+ABSENT = 1.0
 STAY = 0.1  # the weight of the background among the tokens that stay, where either side of the pairs has 1
 RIDGE = 1e-6
 SOURCES: tuple[Source, ...] = ("output", "heads")
@@ -55,6 +56,7 @@ def _fit_reading(
     checked: Twins[Tensor],
     background: Background,
     subspace: Subspace,
+    test: HeldOut,
     choose_rank: bool,
 ) -> list[Fitted]:
     """Each site's least-squares map g(z) - z = A Bᵀ(x - μ) + c, where x is the source and B its concept's read basis.
@@ -75,13 +77,13 @@ def _fit_reading(
 
     present, absent = sides(fitted)
     neutral = features(background.neutral[source].unpack(mean.device), background.band)
-    gram = sum(weight * x.mT @ x / x.shape[1] for weight, x in ((1, present), (1, absent), (STAY, neutral)))
+    gram = sum(weight * x.mT @ x / x.shape[1] for weight, x in ((1, present), (ABSENT, absent), (STAY, neutral)))
     target = -present.mT @ (fitted.delta @ subspace.read).double() / present.shape[1]
 
     small = sorted({min(2**i, rank) for i in range(rank.bit_length() + 1)})
     sizes = [(k, k) for k in small] if choose_rank else [(rank, k) for k in (rank, max(rank // 2, 1), 1)]
     options = list(product(sizes, (torch.ones(BANDS, 1), torch.eye(BANDS))))
-    test, held_out, solutions, shares = HeldOut(checked, subspace, background), sides(checked), [], []
+    held_out, solutions, shares = sides(checked), [], []
     for (written, read), offsets in options:
         T = torch.block_diag(torch.eye(B.shape[-1])[:, :read], offsets).to(target)  # the features that it may use
         W = T @ torch.linalg.solve(T.T @ gram @ T + RIDGE * torch.eye(T.shape[1]).to(T), T.T @ target)
@@ -107,5 +109,6 @@ def fit_paired(
 
     Other words for the concept come through other heads, and meet only in h. The pairs cannot show that.
     """
-    broad, sharp = (_fit_reading(x, fitted, checked, background, subspace, choose_rank) for x in SOURCES)
+    test = HeldOut(checked, subspace, background)
+    broad, sharp = (_fit_reading(x, fitted, checked, background, subspace, test, choose_rank) for x in SOURCES)
     return [u if u.explained > h.explained + MUCH_MORE else h for h, u in zip(broad, sharp, strict=True)]

@@ -25,3 +25,8 @@ class Activations(NamedTuple):
 
 
 type Tap = Callable[[Activations], Tensor]  # given a site's activations, the output to go on with
+
+
+def on_rows(tap: Tap, rows: slice, seen: Activations) -> Tensor:
+    """The other rows keep their bits."""
+    return seen.output.slice_scatter(tap(seen.at(rows)), 0, rows.start, rows.stop)

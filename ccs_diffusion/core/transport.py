@@ -24,13 +24,18 @@ def wasserstein(source: Tensor, target: Tensor) -> Tensor:
     return (mass * (x - y).square()).sum(0)
 
 
+def sorted_regression(source: Tensor, target: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+    """Each coordinate's slope, drawn towards 1 by `ridge`, and how far its mean moves."""
+    x, y, mass = coupling(source, target)
+    x_mean, y_mean = (mass * x).sum(0), (mass * y).sum(0)
+    variance, covariance = ((mass * (x - x_mean) * other).sum(0) for other in (x - x_mean, y - y_mean))
+    return ((covariance + ridge) / (variance + ridge)).nan_to_num(1, 1, 1), y_mean - x_mean
+
+
 def fit_transport(source: Tensor, target: Tensor, subspace: Subspace) -> Map:
     """g(z) = Az + c with A diagonal, by regressing the target's sorted coordinates on the source's."""
     R = rounded(subspace.read)
-    x, y, mass = coupling((source @ R).double(), (target @ R).double())
-    x_mean, y_mean = (mass * x).sum(0), (mass * y).sum(0)
-    variance, covariance = ((mass * (x - x_mean) * other).sum(0) for other in (x - x_mean, y - y_mean))
-    slope = (covariance + TOWARDS_IDENTITY) / (variance + TOWARDS_IDENTITY)
+    slope, shift = sorted_regression((source @ R).double(), (target @ R).double(), TOWARDS_IDENTITY)
     read = rounded(R * (slope - 1))
-    offset = (y_mean - x_mean).float() - source.mean(0) @ read
+    offset = shift.float() - source.mean(0) @ read
     return Map(subspace, "output", read, offset.repeat(BANDS, 1)).rounded()

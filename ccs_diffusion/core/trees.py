@@ -24,7 +24,8 @@ def map_tensors[T](f: Callable[..., Any], *trees: T) -> T:
 
 
 def moved[T](tree: T, device: torch.device | str) -> T:
-    return map_tensors(lambda x: x.to(device), tree)
+    """A copy to a CUDA device is only queued, so that the host does not wait."""
+    return map_tensors(lambda x: x.to(device, non_blocking=torch.device(device).type == "cuda"), tree)
 
 
 def stacked[T](trees: Sequence[T], device: torch.device | str) -> T:

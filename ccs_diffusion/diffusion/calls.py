@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ccs_diffusion.core.sites import Activations, Tap
+from ccs_diffusion.core.trees import moved
 from ccs_diffusion.diffusion.families import Family, Key
 
 POOLED = "pooled_text"  # the site of a family's pooled text, which has one token
@@ -34,6 +35,10 @@ class Call:
         return len(self.given)
 
     @property
+    def device(self) -> torch.device:
+        return self.given[0].device
+
+    @property
     def latents(self) -> Tensor:
         """As the scheduler has them: without the mask and the masked picture that an inpainting UNet also takes."""
         if isinstance(self.given, list):
@@ -50,7 +55,7 @@ class Call:
     def time(self) -> Tensor:
         """The scheduler's timestep, for each row."""
         first, rate = self._clock
-        t = torch.as_tensor(self.arguments[self.family.time], device=self.given[0].device)
+        t = moved(torch.as_tensor(self.arguments[self.family.time]), self.device)
         return ((t.float() - first) / rate).expand(len(self))
 
     def at(self, latents: Tensor, time: Tensor) -> Self:
@@ -106,7 +111,7 @@ class Call:
         def visit(value: Any, keys: tuple[str, ...]) -> Any:
             if keys:
                 return value | {keys[0]: visit(value[keys[0]], keys[1:])}
-            token = value[:, None]
+            token = value[:, None].clone()  # a tap may write to it, and the pipeline reuses it at every step
             with torch.autocast(value.device.type, enabled=False):
                 return taps[POOLED](Activations(token, token, token))[:, 0]
 

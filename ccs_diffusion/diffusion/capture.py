@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from ccs_diffusion.core.moments import clip_outliers
 from ccs_diffusion.core.sites import Activations
 from ccs_diffusion.core.tokens import Packed
+from ccs_diffusion.core.trees import moved
 from ccs_diffusion.diffusion.alignment import token_weights, twin_tokens
 from ccs_diffusion.diffusion.calls import Call
 from ccs_diffusion.diffusion.denoiser import TEXT
@@ -91,7 +92,7 @@ class Capture:
         chosen = torch.multinomial(weights, count, generator=self.generator)
         if paired:
             chosen[1::2] = twin_tokens(ids, rows, length)[::2].gather(1, chosen[::2])
-        return seen.at((torch.arange(rows)[:, None], chosen))
+        return seen.at(tuple(moved([torch.arange(rows)[:, None], chosen], seen.output.device)))
 
     def looks(self, site: str, seen: Activations, current: Pass) -> Packed:
         """What the gate keeps of the rows that run freely."""
@@ -106,7 +107,7 @@ def _tap(observe: Observer | None, current: Pass, site: str, seen: Activations) 
     if len(current.free) == rows:
         return seen.output
     if not site.endswith(TEXT):
-        return seen.output[current.leader]
+        return seen.output[moved(torch.tensor(current.leader), seen.output.device)]
     tokens = twin_tokens(current.call.ids, rows, length)
     tokens[current.free] = torch.arange(length)
     return seen.output[torch.tensor(current.leader)[:, None], tokens]

@@ -11,7 +11,7 @@ from torch import Tensor
 from ccs_diffusion.baselines.closed import Means
 from ccs_diffusion.baselines.uce import Uce
 from ccs_diffusion.core.maps import BANDS, Move
-from ccs_diffusion.core.sites import Activations
+from ccs_diffusion.core.sites import Activations, on_rows
 from ccs_diffusion.core.steers import Delta, Steer
 from ccs_diffusion.diffusion.alignment import twin_tokens
 from ccs_diffusion.diffusion.calibration import taps
@@ -35,11 +35,7 @@ def generated_means(probe: Probe, seed: int, captions: Sequence[str], steers: Ma
 
         def tap(site: str, seen: Activations) -> Tensor:
             means[site].append(seen.output[rows].float().mean(1))
-            return (
-                seen.output.slice_scatter(edits[site](seen.at(rows)), 0, rows.start, rows.stop)
-                if site in edits
-                else seen.output
-            )
+            return on_rows(edits[site], rows, seen) if site in edits else seen.output
 
         with denoiser.tapped(call, {site: partial(tap, site) for site in means}) as tapped:
             return run(tapped)

@@ -22,9 +22,13 @@ type Handler = Callable[[Call, Callable[[Call], Any]], Any]
 TEXT = ":text"  # an attention module's name is its image stream's site, and with this ending its text stream's
 
 
+def is_image(site: str) -> bool:
+    return site != POOLED and not site.endswith(TEXT)
+
+
 def attentions(module: Any, family: Family) -> dict[str, Any]:
     """The modules that carry text into the picture. Compiling a model does not change their names."""
-    named = ((name.replace("_orig_mod.", ""), m) for name, m in module.named_modules())
+    named = ((name.replace("_orig_mod.", ""), m) for name, m in module.named_modules() if "heads" in vars(m))
     return {name: m for name, m in named if re.fullmatch(family.attention, name) and hasattr(m, "processor")}
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from ccs_diffusion.concept import Concept
 from ccs_diffusion.core.sites import Activations, Tap
 from ccs_diffusion.diffusion.calibration import change, difference
-from ccs_diffusion.diffusion.calls import POOLED, Call
+from ccs_diffusion.diffusion.calls import Call
 from ccs_diffusion.diffusion.capture import Capture
-from ccs_diffusion.diffusion.denoiser import TEXT
+from ccs_diffusion.diffusion.denoiser import is_image
 from ccs_diffusion.diffusion.probe import Probe
 from ccs_diffusion.diffusion.sampling import HELD_OUT, trials
 from ccs_diffusion.diffusion.steering import Steering
@@ -47,8 +47,8 @@ class Watching(Steering):
         return {site: partial(self._watch, site, tap) for site, tap in super().taps(call).items()}
 
     def _watch(self, site: str, tap: Tap, seen: Activations) -> Tensor:
-        edited, rows = tap(seen), self.call.prompted(self.pictures)
-        if site != POOLED and not site.endswith(TEXT):
+        edited, rows = tap(seen._replace(output=seen.output.clone())), self.call.prompted(self.pictures)
+        if is_image(site):
             size = (edited - seen.output)[rows].float().norm(dim=2) / seen.output[rows].float().norm(dim=2).mean()
             self.sizes[site] = self.sizes.get(site, 0) + size
         return seen.output

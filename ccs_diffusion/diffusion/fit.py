@@ -94,7 +94,7 @@ class Fitter:
             if ours or self.recipe.gate:
                 _ = self.survey  # before the pairs' tokens take their share of memory
             spans = self._apart(plans, scheme, weight) if apart else [None] * len(plans)
-            concepts = list(map(self._fit, requests, plans, spans, strict=True))
+            concepts = [self._fit(*each) for each in zip(requests, plans, spans, strict=True)]
             self.bar.update(total - self.bar.n)
         for concept in concepts if apart else ():
             concept.settings["orthogonalised"] = {

@@ -4,10 +4,12 @@ import contextlib
 import json
 import re
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -28,6 +30,8 @@ SHAPE = (
 )
 SAMPLED = 48  # weight matrices per component
 
+_passed: WeakKeyDictionary[Any, WeakKeyDictionary[Concept, Any]] = WeakKeyDictionary()  # by denoiser
+
 
 def architecture(pipe: Any, family: Family) -> dict[str, Any]:
     denoiser = getattr(pipe, family.denoiser)
@@ -36,11 +40,15 @@ def architecture(pipe: Any, family: Family) -> dict[str, Any]:
     return json.loads(json.dumps({"family": family.name} | shape | sites))
 
 
+def _components(family: Family) -> list[str]:
+    return [family.denoiser, *(name.replace("tokenizer", "text_encoder") for name in family.tokenizers)]
+
+
 def _matrices(pipe: Any, family: Family) -> Iterator[dict[str, Tensor]]:
     """The weight matrices of the denoiser and of each text encoder, by name. What fusing, LoRAs and IP-Adapters
     add is skipped.
     """
-    for component in (family.denoiser, *(name.replace("tokenizer", "text_encoder") for name in family.tokenizers)):
+    for component in _components(family):
         if (module := getattr(pipe, component)) is not None:
             yield {
                 f"{component}.{re.sub(r'_orig_mod\.|base_layer\.', '', name)}": p
@@ -92,8 +100,21 @@ def fingerprint(pipe: Any, family: Family) -> dict[str, Any]:
     }
 
 
+def _stamp(parts: list[int], weights: Sequence[weakref.ref[Tensor]]) -> list[Any]:
+    """Differs once a weight is replaced, moved or written to."""
+    alive = [p for ref in weights if (p := ref()) is not None]
+    return [parts, [(p.data_ptr(), p.is_inference() or p._version) for p in alive]]
+
+
 def check(concepts: list[Concept], pipe: Any, family: Family) -> None:
-    """Refuse a concept from another architecture, and warn of one from other weights."""
+    """Refuse a concept from another architecture, and warn of one from other weights.
+
+    A concept that passed is not checked again until one of the weights that it was compared with changes.
+    """
+    passed = _passed.setdefault(getattr(pipe, family.denoiser), WeakKeyDictionary())
+    parts = [id(getattr(pipe, name)) for name in _components(family)]
+    if not (concepts := [c for c in concepts if c not in passed or passed[c][1] != _stamp(parts, passed[c][0])]):
+        return
     here, name = architecture(pipe, family), pipe.name_or_path or type(pipe).__name__
     matrices = {key: p for component in _matrices(pipe, family) for key, p in component.items()}
     loaded = {key.split(".")[0] for key in matrices}
@@ -112,7 +133,10 @@ def check(concepts: list[Concept], pipe: Any, family: Family) -> None:
         if same:  # up to the rounding of the coarser of the two types that the weights were loaded in
             then, now = model.corners[known], corners(tuple(model.matrices[i] for i in known))
             same = not ((then - now).abs() > max(model.precision, _precision(pipe, family)) * then.abs() + 1e-7).any()
-        if not same:
+        if same:
+            weights = [weakref.ref(matrices[model.matrices[i]]) for i in known]
+            passed[concept] = weights, _stamp(parts, weights)
+        else:
             warnings.warn(
                 f"{concept.label} was fitted on another checkpoint ({model.name}) than this pipeline's ({name}): the "
                 "weights differ. The edit is applied, but check its pictures, or fit the concept again here.",

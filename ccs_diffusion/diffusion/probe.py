@@ -13,6 +13,7 @@ import diffusers
 import torch
 from torch import Tensor
 
+from ccs_diffusion.core.moments import solver
 from ccs_diffusion.diffusion.calls import Call
 from ccs_diffusion.diffusion.denoiser import Denoiser
 from ccs_diffusion.diffusion.families import Family
@@ -22,8 +23,8 @@ IGNORED = (
     "prompt", "negative_prompt", "negative_pooled", "pooled_prompt", "callback", "num_images", "generator", "latents",
     "image", "output_type", "return_dict", "true_cfg", "caption_upsample", "skip_",
 )  # fmt: skip
-VALUES = 65_536  # of the latents in a batch: 4 rows of Stable Diffusion at 512 px, and never under 2
-MOST_ROWS = 32
+VALUES = 65_536  # of the latents in a batch: 4 rows of Stable Diffusion at 512 px
+MOST_ROWS, ACCELERATOR_ROWS = 32, 8  # with fewer, a GPU waits for the host's work at each site
 ENCODED = 16  # the fewest captions that are encoded at once
 
 
@@ -73,9 +74,10 @@ class Probe:
         if "true_cfg_scale" in self.parameters:
             self.unguided["true_cfg_scale"] = 1.0
         self.first = self.record(["a picture"])
-        self.batch = 2 * min(max(VALUES // self.first.latents.numel() // 2, 1), MOST_ROWS // 2)
-        device = self.first.latents.device
-        self.solver = torch.device("cpu") if device.type == "mps" else device  # Apple GPUs have no float64
+        device = self.first.device
+        fewest = 2 if device.type == "cpu" else ACCELERATOR_ROWS
+        self.batch = min(max(VALUES // self.first.latents.numel() // 2 * 2, fewest), MOST_ROWS)
+        self.solver = solver(device)
 
     def tokens(self, caption: str) -> list[tuple[list[int], int]]:
         """For each tokenizer, the caption's tokens and how many of them the model reads."""

@@ -33,7 +33,7 @@ class Reweighting:
 
     def __call__(self, call: Call, run: Callable[[Call], Any], active: Tensor) -> Any:
         """`active` is [pictures, edits]."""
-        groups, outputs = list(map(tuple, active[:, list(self.edits)].tolist())), {}
+        groups, outputs = list(map(tuple, active[:, list(self.edits)].bool().tolist())), {}
         for group in dict.fromkeys(groups):
             with self.weights.swapped(self._changed(group)):
                 outputs[group] = run(call)[0]

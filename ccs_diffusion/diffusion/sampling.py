@@ -17,7 +17,7 @@ from ccs_diffusion.templates import Pair
 
 HELD_OUT = 8  # pairs, at most
 TOKENS, HELD_OUT_TOKENS = 2048, 512  # per site, however many pairs there are
-SOLVED = 2**23  # about how many numbers of one kind are solved as one batch
+SOLVED = 2**23  # numbers of one kind that are solved as one batch, or 1% of the model's weights if that is more
 EXAMPLES = 128  # the most pairs that are kept to train on
 WITH, WITHOUT = slice(0, None, 2), slice(1, None, 2)
 
@@ -87,13 +87,14 @@ class Sample:
 
     def batches(self, survey: Survey) -> Iterator[Batch]:
         device = self.capture.probe.solver
+        most = max(SOLVED, sum(p.numel() for p in self.capture.denoiser.module.parameters()) // 100)
         groups: dict[tuple[int, ...], list[str]] = {}
         for site, parts in self.fitted.items():
             counts = (sum(len(t.band) for t in x) for x in (parts, self.checked[site], [survey.sites[site]]))
             widths = (x.mean.shape[1] for x in (parts[0].inputs, parts[0].heads, parts[0].output))
             groups.setdefault((*counts, *widths), []).append(site)
         for (count, *_, width), group in groups.items():
-            for sites in batched(group, max(SOLVED // (width * max(count, width)), 1)):
+            for sites in batched(group, max(most // (width * max(count, width)), 1)):
                 sides = ([unpacked(side[site], device) for site in sites] for side in (self.fitted, self.checked))
                 fitted, checked = (stacked(side, device) for side in sides)
                 yield Batch(sites, fitted, checked, stacked([survey.sites[site] for site in sites], device))

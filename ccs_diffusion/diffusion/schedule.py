@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ccs_diffusion.core.maps import BANDS
+from ccs_diffusion.core.trees import moved
 
 # Latents are scaled to about unit variance. A first guess far beyond that is magnified error, not a picture.
 LARGEST_RMS = 2.0
@@ -34,6 +35,8 @@ class Schedule:
         else:
             self.table = torch.stack([scheduler.alphas_cumprod, 1 - scheduler.alphas_cumprod], dim=1).float().sqrt()
         self.last = len(self.table) - 1
+        levels = self.level(torch.arange(len(self.table)))  # few steps lie below level 0.25
+        self.bands = ((levels - 0.25) / 0.75 * BANDS).long().clamp(0, BANDS - 1)
 
     def time(self, fraction: Tensor) -> Tensor:
         """The timestep this far from the end of a typical generation."""
@@ -41,7 +44,7 @@ class Schedule:
 
     def scales(self, t: Tensor) -> tuple[Tensor, ...]:
         """a and b at timesteps [rows] that may be fractional, on the device of `t`."""
-        self.table = self.table.to(t.device)
+        self.table = moved(self.table, t.device)
         t = t.float().clamp(0, self.last)
         return torch.lerp(self.table[t.floor().long()], self.table[t.ceil().long()], t.frac()[:, None]).unbind(1)
 
@@ -50,8 +53,9 @@ class Schedule:
         return b / (a + b)
 
     def band(self, t: Tensor) -> Tensor:
-        """Which of the bands of noise levels each timestep is in. Few steps lie below level 0.25."""
-        return ((self.level(t) - 0.25) / 0.75 * BANDS).long().clamp(0, BANDS - 1)
+        """Which of the bands of noise levels each timestep is in."""
+        self.bands = moved(self.bands, t.device)
+        return self.bands[t.long().clamp(0, self.last)]
 
     def clean(self, output: Tensor, x: Tensor, t: Tensor) -> Tensor:
         """The x0 that a denoiser's output stands for, at one timestep per row."""

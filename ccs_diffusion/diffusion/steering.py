@@ -1,29 +1,27 @@
 """Applies edits during one generation: look first, then edit the rows whose gates opened."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from ccs_diffusion.concept import Edit
 from ccs_diffusion.core.gate import evidence
-from ccs_diffusion.core.maps import Move, Stack, steered
+from ccs_diffusion.core.maps import Change, Map, Stack, Stacks, steered
 from ccs_diffusion.core.moments import clip_outliers
-from ccs_diffusion.core.sites import Activations, Tap
+from ccs_diffusion.core.sites import Activations, Tap, on_rows
 from ccs_diffusion.core.steers import Steer
 from ccs_diffusion.core.trees import moved
 from ccs_diffusion.diffusion.calls import Call
-from ccs_diffusion.diffusion.denoiser import Denoiser
+from ccs_diffusion.diffusion.denoiser import Denoiser, is_image
+from ccs_diffusion.diffusion.placing import Placed, in_place, layout_level
 from ccs_diffusion.diffusion.reweighting import Reweighting
 
 EDGE = 1e-5  # a window takes in a level that rounding puts just outside it
-
-_uploaded: WeakKeyDictionary[Move, dict[torch.device, Move]] = WeakKeyDictionary()
 
 
 class GateReading(NamedTuple):
@@ -33,12 +31,6 @@ class GateReading(NamedTuple):
     opened: bool  # always True for an edit with gate=False
     score: float | None  # about 0 for a neutral prompt and 1 for one with the concept
     threshold: float | None
-
-
-def _on(device: torch.device, move: Move) -> Move:
-    if device not in (copies := _uploaded.setdefault(move, {})):
-        copies[device] = moved(replace(move, weights={}), device)
-    return copies[device]
 
 
 class _Look:
@@ -53,12 +45,13 @@ class _Look:
         return seen.output
 
 
-def _edit(taps: Sequence[Tap], rows: slice, open_rows: Tensor, seen: Activations) -> Tensor:
-    """A row whose gates are all closed, or out of their windows, keeps its bits."""
-    edited = prompted = seen.at(rows)
-    for tap in taps:
-        edited = edited._replace(output=tap(edited))
-    return seen.output.slice_scatter(torch.where(open_rows, edited.output, prompted.output), 0, rows.start, rows.stop)
+def _edit(changes: Sequence[Change], steers: Sequence[Tap], rows: slice, seen: Activations) -> Tensor:
+    """Edits the output in place. A row whose gates are all closed, or out of their windows, has 0 added."""
+    for change in [change(seen) for change in changes]:  # each reads the unedited activations
+        seen.output[rows].add_(change)
+    for steer in steers:  # one after another, as their authors combine them
+        seen = seen._replace(output=on_rows(steer, rows, seen))
+    return seen.output
 
 
 class Steering:
@@ -67,23 +60,26 @@ class Steering:
     def __init__(self, pipe: Any, denoiser: Denoiser, edits: Sequence[Edit], pictures: int) -> None:
         self.denoiser, self.schedule, self.scheduler = denoiser, denoiser.schedule, pipe.scheduler
         self.edits, self.pictures = edits, pictures
-        self.windows = torch.tensor([self._window(e) for e in edits])  # [edits, 2]
-        self.partial = any(e.window or e.timesteps for e in edits)
+        self.windows = torch.empty(0)  # [edits, 2], set once the scheduler has its timesteps
+        self.partial = any(e.window or e.timesteps or in_place(e) for e in edits)
         self.readings: list[list[GateReading]] = []  # empty until the gates have decided
-        self.stacks: dict[str, Stack] = {}
+        self.stacks: Stacks | None = None
+        self.placed: list[tuple[str, Placed]] = []
         self.times: list[Tensor] = []
         self.steers: list[tuple[str, int, Steer, Tensor]] = []
         self.reweighting: Reweighting | None = None
 
     def _window(self, e: Edit) -> tuple[float, float]:
         high, low = self.schedule.level(torch.tensor(e.timesteps)).tolist() if e.timesteps else e.window or (1, 0)
+        if in_place(e) and not (e.window or e.timesteps):
+            high = layout_level(self.schedule, self.scheduler.timesteps.cpu())
         # Flow families hand their timestep over in the model's own type, and bfloat16 has only eight bits.
         edge = EDGE + (torch.finfo(self.denoiser.module.dtype).eps if self.schedule.flow else 0)
         return high + edge, low - edge
 
     def _inside(self, t: Tensor) -> Tensor:
         """Whether each of the timesteps is in each edit's window: [timesteps, edits]."""
-        level, (high, low) = self.schedule.level(t)[:, None], self.windows.to(t.device).T
+        level, (high, low) = self.schedule.level(t)[:, None], moved(self.windows, t.device).T
         return (low <= level) & (level <= high)
 
     def _require_steps(self, t: Tensor) -> None:
@@ -113,7 +109,6 @@ class Steering:
                 return output
         if not self.due:
             return run(call)
-        self.active = self.opened & self._inside(call.time[call.prompted(self.pictures)])
         with self.denoiser.tapped(call, self.taps(call)) as edited:
             return self._run(edited, run)
 
@@ -121,23 +116,29 @@ class Steering:
         return self.reweighting(call, run, self.active) if self.reweighting else run(call)
 
     def taps(self, call: Call) -> dict[str, Tap]:
-        rows, strengths = call.prompted(self.pictures), self.active.float()
-        band, open_rows = self.schedule.band(call.time[rows]), self.active.any(1)[:, None, None]
-        taps: dict[str, list[Tap]] = {s: [partial(x, band=band, strengths=strengths)] for s, x in self.stacks.items()}
-        for site, i, steer, strength in self.steers:  # one after another, as their authors combine them
-            taps.setdefault(site, []).append(partial(steered, steer, band, strength * strengths[:, i]))
-        return {site: partial(_edit, own, rows, open_rows) for site, own in taps.items()}
+        rows = call.prompted(self.pictures)
+        band = self.schedule.band(t := call.time[rows])
+        self.active = self.opened * self._inside(t) if self.partial else self.opened  # [pictures, edits], 0 or 1
+        changes, steers = defaultdict[str, list[Change]](list), defaultdict[str, list[Tap]](list)
+        for site, change in self.stacks.changes(band, self.active, rows).items() if self.stacks else ():
+            changes[site].append(change)
+        for site, placed in self.placed:
+            changes[site].append(partial(placed, rows, band, self.active))
+        for site, i, steer, strength in self.steers:
+            steers[site].append(partial(steered, steer, band, strength * self.active[:, i]))
+        return {site: partial(_edit, changes[site], steers[site], rows) for site in [*changes, *steers]}
 
     def _look(self, call: Call, run: Callable[[Call], Any]) -> Any:
         """Run the first call unedited, and read every gate from it. With no gate to read, nothing is run."""
         if self.partial:
+            self.windows = torch.tensor([self._window(e) for e in self.edits])
             self._require_steps(self.scheduler.timesteps)
-        rows, device = call.prompted(self.pictures), call.time.device
+        rows, device = call.prompted(self.pictures), call.device
         gates = {i: gate for i, e in enumerate(self.edits) if (gate := e.concept.gate)}
         output, sums = None, [dict[int, float]()] * self.pictures
         if gates:
             looks = {
-                site: _Look(torch.stack([gate.directions[site] for gate in gates.values()], dim=1).to(device), rows)
+                site: _Look(moved(torch.stack([gate.directions[site] for gate in gates.values()], dim=1), device), rows)
                 for site in next(iter(gates.values())).directions
             }
             with self.denoiser.tapped(call, looks) as watched:
@@ -156,15 +157,16 @@ class Steering:
         """Stack, at each site, the edits that have something to do."""
         opened = torch.tensor([[reading.opened for reading in row] for row in self.readings])
         opened &= torch.tensor([not e.idle for e in self.edits])
-        # Sums are rounded in order, so a fixed order makes the pixels independent of the user's.
-        self.due = sorted(opened.any(0).nonzero().flatten().tolist(), key=lambda i: self._order(self.edits[i]))
-        self.opened, self.windows = opened.to(device), self.windows.to(device)
-        moves = [(i, _on(device, m), self.edits[i].knobs(m).to(device)) for i in self.due for m in self.edits[i].moves]
-        for site in self.denoiser.sites:
-            here = [(i, move, knobs) for i, move, knobs in moves if self.edits[i].acts_at(site)]
-            if maps := [(i, move.maps[site].scaled(knobs)) for i, move, knobs in here if move.maps]:
-                self.stacks[site] = Stack.of(maps)
-            self.steers += [(site, i, move.steers[site], knobs) for i, move, knobs in here if site in move.steers]
+        self.due = sorted(opened.any(0).nonzero().flatten().tolist(), key=lambda i: self.edits[i].order)
+        self.opened, self.windows = moved([opened.float(), self.windows], device)
+        maps = defaultdict[str, list[tuple[int, Map]]](list)
+        for i, e in ((i, self.edits[i]) for i in self.due):
+            for site, own in e.maps(device).items():
+                if in_place(e) and is_image(site):
+                    self.placed.append((site, Placed(i, removal=own[0], adding=own.pop())))
+                maps[site] += [(i, g) for g in own]
+            self.steers += [(site, i, *steer) for site, steer in e.steers(device).items()]
+        self.stacks = Stacks({site: Stack.of(own) for site, own in maps.items()}) if maps else None
         if weighty := {i: self.edits[i] for i in self.due if self.edits[i].moves[0].weights}:
             self.reweighting = Reweighting(self.denoiser.weights, weighty)
 
@@ -174,7 +176,3 @@ class Steering:
             return GateReading(e.concept.name, True, None, None)
         score = summed + gate.offset
         return GateReading(e.concept.name, not (e.gate and score < gate.threshold), score, gate.threshold)
-
-    @staticmethod
-    def _order(e: Edit) -> str:
-        return repr((e.describe(), e.concept.checks.explained))

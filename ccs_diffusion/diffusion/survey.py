@@ -16,7 +16,7 @@ from ccs_diffusion.core.tokens import Packed
 from ccs_diffusion.diffusion.capture import Capture, Pass
 from ccs_diffusion.diffusion.probe import Probe
 
-REVISION = 2  # of what a survey holds and how it is taken: raise it, and older ones in the cache go unused
+REVISION = 3  # of what a survey holds and how it is taken: raise it, and older ones in the cache go unused
 TOKENS = 2**15  # about how many a site's moments come from
 TWICE = 128  # the captions that also get a second pass
 LOOKED_AT = 384  # the most background captions that the gate learns from
