@@ -22,12 +22,13 @@ import torch
 
 from benchmarks import DEVICE, real_size
 from ccs_diffusion import CCSPipeline, Concept, Edit
-from ccs_diffusion.diffusion import denoiser, pipeline, steering
+from ccs_diffusion.diffusion import denoiser, steering
+from ccs_diffusion.fitting.identity import Identity
 from ccs_diffusion.templates import shipped_background
 
 SIZES = {"sd15": 128} if DEVICE.type == "cpu" else {"sd15": 512, "sdxl": 1024, "flux": 1024}
 EDIT_CODE = (
-    (pipeline, "check"), (denoiser.Denoiser, "__init__"), (steering, "_edit"), (steering._Look, "__call__"),
+    (Identity, "check"), (denoiser.Denoiser, "__init__"), (steering, "_edit"), (steering._Look, "__call__"),
     *((steering.Steering, name) for name in ("__init__", "_prepare", "taps")),
 )  # fmt: skip
 

@@ -18,6 +18,7 @@ from ccs_diffusion.core.gate import Gate
 from ccs_diffusion.core.maps import Map, Move
 from ccs_diffusion.core.steers import Delta, LowRank, Projection, Steer, Units
 from ccs_diffusion.core.subspace import Subspace
+from ccs_diffusion.core.token_gate import TokenGate
 from ccs_diffusion.core.trees import moved
 from ccs_diffusion.templates import Kind
 
@@ -44,7 +45,7 @@ class Checks:
     """A fit's figures on captions that it held out."""
 
     held_out_pairs: int  # 0 if there were too few pairs to spare any; the figures are then on the fitted ones
-    explained: float  # share of the pairs' difference in the denoiser's prediction that the edit undoes
+    explained: float  # share of the pairs' difference in the model's prediction that the edit undoes
     explained_by_site: dict[str, float]  # the same for each site's own output, by the default map
     reaction: float | None  # how far the concept moves the prediction; 1 is as far as an unrelated caption does
     gate_hits: float | None  # share of captions with the concept that open the gate
@@ -58,7 +59,7 @@ class Checks:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Concept:
-    """Made by `CCSPipeline.fit_concept` or `Concept.load`. Its three edits go in the `edits=[...]` of a call, and take:
+    """Made by `fit_concept` or `Concept.load`. Its three edits go in the `edits=[...]` of a call, and take:
 
     strength: 0 changes nothing, and 1 is the full edit. A list gives one value per concept coordinate.
     window: The noise levels to edit, from high to low; 1 is pure noise. All of them by default.
@@ -73,7 +74,7 @@ class Concept:
     model: Model
     settings: dict[str, Any]
     moves: dict[str, Move]
-    gate: Gate | None
+    gate: Gate | TokenGate | None
     checks: Checks
     captions: dict[str, list[str]]  # some of the fit's: "with", "without" and "keep"
     path: str | None = field(default=None, metadata={"stored": False})  # the file it was loaded from
@@ -134,7 +135,7 @@ class Concept:
 
     @staticmethod
     def load_all(path: str | PathLike[str]) -> list[Concept]:
-        concepts = storage.load(path, (Concept, Model, Checks, Gate, Move, Map, Subspace, *BASELINES))
+        concepts = storage.load(path, (Concept, Model, Checks, Gate, TokenGate, Move, Map, Subspace, *BASELINES))
         return [replace(concept, path=str(path)) for concept in concepts]
 
     @classmethod
@@ -302,3 +303,9 @@ def listed(edits: Edit | Iterable[Edit] | None) -> list[Edit]:
         if not isinstance(e, Edit):
             raise TypeError(f"An edit, such as `concept.remove()`, is expected, not {e!r:.80}.")
     return edits
+
+
+def some(concepts: Iterable[Concept]) -> list[Concept]:
+    if not (concepts := list(concepts)):
+        raise ValueError("`concepts` is empty. Give a list of fitted concepts.")
+    return concepts

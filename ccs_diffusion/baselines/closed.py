@@ -91,13 +91,11 @@ LAYER_AFTER_LAYER = ("mean-act", "lin-act")
 def fit_steers(
     method: str,
     collect: Callable[[Sequence[str], Mapping[str, Steer]], dict[str, Means]],
-    source: Sequence[str],
-    target: Sequence[str],
+    pairs: Sequence[tuple[str, str]],
     whitening: Callable[[str], Whitening],
 ) -> dict[str, Steer]:
     """`collect` runs captions through the model with the given steers in place."""
-    if method == "actadd":
-        source, target = source[:1], target[:1]
+    source, target = zip(*(pairs[:1] if method == "actadd" else pairs), strict=True)
     wanted, steers = collect(target, {}), dict[str, Steer]()
     for site in wanted:
         if not steers or method in LAYER_AFTER_LAYER:

@@ -1,53 +1,48 @@
 """Captions to activations: a denoiser pass on pure noise and one on the predicted picture, shown to an observer."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ccs_diffusion.core.maps import Move
 from ccs_diffusion.core.moments import clip_outliers
 from ccs_diffusion.core.sites import Activations
 from ccs_diffusion.core.tokens import Packed
 from ccs_diffusion.core.trees import moved
-from ccs_diffusion.diffusion.alignment import token_weights, twin_tokens
 from ccs_diffusion.diffusion.calls import Call
 from ccs_diffusion.diffusion.denoiser import TEXT
 from ccs_diffusion.diffusion.probe import Probe
+from ccs_diffusion.diffusion.steps import PictureStep
+from ccs_diffusion.fitting import capture
+from ccs_diffusion.fitting.alignment import token_weights, twin_tokens
+from ccs_diffusion.fitting.capture import Observer, Pass, Trial
+from ccs_diffusion.fitting.network import WITH, WITHOUT
+from ccs_diffusion.fitting.steps import Task
 
 GATE_SITES = 24  # the most that a gate reads
 SAMPLE = 2**20  # about how many numbers the gate keeps of one caption
 FEWEST = 32  # tokens of a row, below which outliers and evidence cannot be judged
+PURE_NOISE = 0.25  # the share of training rows at the start of a generation, where the layout is decided
 GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over [0, 1) however many are taken
 
 
-@dataclass(frozen=True)
-class Pass:
-    call: Call
-    captions: Sequence[str]
-    band: Tensor  # [rows]
-    first: bool  # on pure noise, which is where the gate decides
-    leader: list[int]  # for each row, the one whose outputs it goes on with: itself, if it runs freely
-
-    @property
-    def free(self) -> list[int]:
-        return [row for row, leader in enumerate(self.leader) if row == leader]
-
-
-type Observer = Callable[[str, Activations, Pass], None]
-
-
-class Capture:
+class Capture(capture.Capture):
     """Rows go in twos that share their latents and timesteps."""
 
+    checks = 32  # a few rows at a fork in the layout carry most of the loss
+
     def __init__(self, probe: Probe, seed: int, progress: tqdm | None = None) -> None:
+        super().__init__(probe.denoiser, probe.first.device, seed, progress)
         self.probe, self.denoiser = probe, probe.denoiser
-        self.progress = tqdm(disable=True) if progress is None else progress
-        self.generator = torch.Generator().manual_seed(seed)
+        self.modules = [self.denoiser.module, *filter(None, [probe.pipe.vae])]
         sites = [site for site in self.denoiser.sites if not site.endswith(TEXT)]
         self.gate_sites = sites[:: -(-len(sites) // GATE_SITES)]
+
+    def calls(self, captions: Sequence[str]) -> Iterator[Call]:
+        return self.probe.calls(captions)
 
     def noise(self, like: Tensor) -> Tensor:
         noise = torch.randn((len(like) + 1) // 2, *like.shape[1:], generator=self.generator)
@@ -93,6 +88,25 @@ class Capture:
         if paired:
             chosen[1::2] = twin_tokens(ids, rows, length)[::2].gather(1, chosen[::2])
         return seen.at(tuple(moved([torch.arange(rows)[:, None], chosen], seen.output.device)))
+
+    def trial(self, current: Pass, made: Tensor) -> Trial:
+        """A paired pass gave the leaders' own predictions. This adds those of the followers."""
+        followers, clean = [row ^ 1 for row in current.free], made.clone()
+        clean[followers] = self.denoiser.predict(current.call.rows(followers), {})
+        return Trial(current.call.rows(WITH), current.first, clean[WITH], clean[WITHOUT])
+
+    def step(self, task: Task, move: Move, example: tuple[Pass, Tensor], rows: list[int]) -> PictureStep:
+        """On the predicted picture, with fresh noise."""
+        (first, clean), schedule = example, self.denoiser.schedule
+        call, noise = first.call.rows(rows), self.noise(clean[rows])
+        fraction, chance = (
+            torch.rand(2, len(rows) // 2, generator=self.generator).repeat_interleave(2, 1).to(self.device)
+        )
+        t, start = schedule.time(fraction), chance < PURE_NOISE
+        x = schedule.renoise(clean[rows], noise, t)
+        x[start] = noise[start]
+        call, seed = call.at(x, call.time.where(start, t)), int(torch.randint(2**31, (), generator=self.generator))
+        return PictureStep(self.probe, task, move, call, [first.captions[row] for row in rows], seed)
 
     def looks(self, site: str, seen: Activations, current: Pass) -> Packed:
         """What the gate keeps of the rows that run freely."""

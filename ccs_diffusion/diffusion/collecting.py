@@ -13,10 +13,9 @@ from ccs_diffusion.baselines.uce import Uce
 from ccs_diffusion.core.maps import BANDS, Move
 from ccs_diffusion.core.sites import Activations, on_rows
 from ccs_diffusion.core.steers import Delta, Steer
-from ccs_diffusion.diffusion.alignment import twin_tokens
-from ccs_diffusion.diffusion.calibration import taps
 from ccs_diffusion.diffusion.calls import Call
 from ccs_diffusion.diffusion.probe import Probe
+from ccs_diffusion.fitting.alignment import twin_tokens
 from ccs_diffusion.templates import Pair
 
 BEFORE_TEXT = ("caption_projection", "caption_norm", "txt_norm", "cap_embedder.0")  # layers between text and UCE's
@@ -30,7 +29,7 @@ def generated_means(probe: Probe, seed: int, captions: Sequence[str], steers: Ma
 
     def handle(pictures: int, call: Call, run: Callable[[Call], Any]) -> Any:
         rows = call.prompted(pictures)
-        edits = taps(denoiser, call.rows(rows), Move(steers=dict(steers)))
+        edits = denoiser.taps(call.rows(rows), Move(steers=dict(steers)))
         bands.append(denoiser.schedule.band(call.time[:1]))
 
         def tap(site: str, seen: Activations) -> Tensor:

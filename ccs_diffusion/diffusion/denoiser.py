@@ -1,21 +1,19 @@
 """A pipeline's denoiser as the method sees it: named sites, and calls that can be tapped or taken over."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ccs_diffusion.core.sites import Tap
-from ccs_diffusion.core.steers import Delta
-from ccs_diffusion.core.weights import Weights
 from ccs_diffusion.diffusion.calls import POOLED, Call
 from ccs_diffusion.diffusion.families import Family
 from ccs_diffusion.diffusion.processors import tapped
 from ccs_diffusion.diffusion.schedule import Schedule
+from ccs_diffusion.fitting.network import Network
 
 type Handler = Callable[[Call, Callable[[Call], Any]], Any]
 
@@ -32,7 +30,7 @@ def attentions(module: Any, family: Family) -> dict[str, Any]:
     return {name: m for name, m in named if re.fullmatch(family.attention, name) and hasattr(m, "processor")}
 
 
-class Denoiser:
+class Denoiser(Network):
     def __init__(self, pipe: Any, family: Family) -> None:
         self.family, self.module, self.schedule = family, getattr(pipe, family.denoiser), Schedule(pipe.scheduler)
         if getattr(self.module, "is_cache_enabled", False):
@@ -47,7 +45,6 @@ class Denoiser:
 
     @contextmanager
     def tapped(self, call: Call, taps: Mapping[str, Tap]) -> Iterator[Call]:
-        """Pass the named sites through their taps, in the call that this yields."""
         layout = call.layout if self.family.stream else None
         with ExitStack() as wrappers:
             for name, attention in self.attentions.items():
@@ -55,24 +52,24 @@ class Denoiser:
                     wrappers.enter_context(tapped(attention, taps.get(name), taps.get(name + TEXT), layout))
             yield call.pooled_through(taps)
 
-    @cached_property
-    def weights(self) -> Weights:
-        return Weights(self.module)
+    @contextmanager
+    def checkpointed(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if not self.module.is_gradient_checkpointing:
+                self.module.enable_gradient_checkpointing()
+                undo.callback(self.module.disable_gradient_checkpointing)
+            yield
 
-    def reweighted(self, deltas: Iterable[tuple[str, Delta, float]]) -> AbstractContextManager[None]:
-        return self.weights.swapped(self.weights.changed(deltas)) if (deltas := list(deltas)) else nullcontext()
+    def band(self, call: Call) -> Tensor:
+        return self.schedule.band(call.time)
 
-    def clean(self, call: Call) -> Tensor:
+    def output(self, call: Call) -> Tensor:
         """The clean latents that the denoiser predicts."""
         args, kwargs = call.split()
         output = self.module(*args, **kwargs)[0]
         if isinstance(output, list):  # Z-Image, whose time runs the other way
             output = -torch.stack(output).squeeze(2)
         return self.schedule.clean(output, call.latents, call.time)
-
-    def predict(self, call: Call, taps: Mapping[str, Tap]) -> Tensor:
-        with self.tapped(call, taps) as through:
-            return self.clean(through)
 
     @contextmanager
     def intercepted(self, handle: Handler, unprompted: Handler | None = None) -> Iterator[None]:

@@ -1,38 +1,17 @@
-"""Diagnostics that need the model: how edits interfere, and where in a picture they act."""
+"""Where in a picture an edit acts."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ccs_diffusion.concept import Concept
 from ccs_diffusion.core.sites import Activations, Tap
-from ccs_diffusion.diffusion.calibration import change, difference
 from ccs_diffusion.diffusion.calls import Call
-from ccs_diffusion.diffusion.capture import Capture
 from ccs_diffusion.diffusion.denoiser import is_image
-from ccs_diffusion.diffusion.probe import Probe
-from ccs_diffusion.diffusion.sampling import HELD_OUT, trials
 from ccs_diffusion.diffusion.steering import Steering
-from ccs_diffusion.templates import mentions
-
-
-def interference(probe: Probe, concepts: Sequence[Concept], seed: int) -> Tensor:
-    """[i, j]: how far removing i, with no gate, takes the predictions for j's captions towards those without j."""
-    matrix, names = torch.zeros(len(concepts), len(concepts)), [c.settings["names"] for c in concepts]
-    for j, scored in enumerate(concepts):
-        capture, others = Capture(probe, seed), list(chain(*names[:j], *names[j + 1 :]))
-        pairs = list(zip(scored.captions["with"], scored.captions["without"], strict=True))
-        pairs = [pair for pair in pairs if not mentions(pair[1], others)] or pairs
-        wanted = difference(passes := trials(capture, pairs[:HELD_OUT]))
-        for i, edited in enumerate(concepts):
-            matrix[i, j] = change(probe.denoiser, edited.moves["remove"], passes) @ wanted / wanted.square().sum()
-    return matrix.nan_to_num(0, 0, 0)
 
 
 class Watching(Steering):

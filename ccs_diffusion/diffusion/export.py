@@ -17,13 +17,14 @@ from ccs_diffusion.core.maps import BANDS, Map, Move
 from ccs_diffusion.core.sites import Activations
 from ccs_diffusion.core.tokens import Packed, joined, unpacked
 from ccs_diffusion.core.ungated import fit_ungated
-from ccs_diffusion.diffusion.calibration import change, difference, explained, taps
 from ccs_diffusion.diffusion.calls import POOLED
-from ccs_diffusion.diffusion.capture import Capture, Pass
+from ccs_diffusion.diffusion.capture import Capture
 from ccs_diffusion.diffusion.denoiser import TEXT, Denoiser
 from ccs_diffusion.diffusion.probe import Probe
 from ccs_diffusion.diffusion.processors import has_projection
-from ccs_diffusion.diffusion.sampling import Sample
+from ccs_diffusion.fitting.calibration import change, difference, explained
+from ccs_diffusion.fitting.capture import Pass
+from ccs_diffusion.fitting.sampling import Sample
 from ccs_diffusion.templates import mentions
 
 NEUTRAL, CHECKED, EMPTY = 160, 16, 16  # captions that must stay, those held out, and copies of the empty one
@@ -84,10 +85,10 @@ def _twin_site(denoiser: Denoiser, site: str) -> str | None:
 
 
 def _ungated(
-    own: Mapping[str, Map], sample: Sample, stay: Sequence[tuple[float, dict[str, list[Packed]]]]
+    denoiser: Denoiser, own: Mapping[str, Map], sample: Sample, stay: Sequence[tuple[float, dict[str, list[Packed]]]]
 ) -> dict[str, Map]:
     """One map for each layer. Where a layer serves both streams, the two sites get the same map."""
-    denoiser, maps = sample.capture.denoiser, dict[str, Map]()
+    maps = dict[str, Map]()
     for site in own:
         if site in maps:
             continue
@@ -146,11 +147,11 @@ def convert(probe: Probe, edit: Edit) -> tuple[dict[str, Map], Exported]:
     stay = [(STAY, _neutral_tokens(capture, neutral)), (STAY_EMPTY, _neutral_tokens(capture, [""] * EMPTY))]
     [move] = edit.moves
     own = {site: g.scaled(edit.knobs(move)) for site, g in move.maps.items() if edit.acts_at(site)}
-    maps = _ungated(own, sample, stay)
+    maps = _ungated(denoiser, own, sample, stay)
 
     wanted = difference(sample.trials)
     drifts = [
-        denoiser.predict(current.call, taps(denoiser, current.call, Move(maps))) - clean
+        denoiser.predict(current.call, denoiser.taps(current.call, Move(maps))) - clean
         for current, clean in capture.run(generic[:CHECKED])
     ]
     by_lora, by_edit = (explained(change(denoiser, Move(x), sample.trials), wanted) for x in (maps, own))

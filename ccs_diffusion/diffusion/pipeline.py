@@ -3,7 +3,6 @@
 import copy
 import inspect
 import threading
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, wraps
@@ -17,22 +16,24 @@ from PIL.Image import Image
 from torch import Tensor
 
 from ccs_diffusion import demo
-from ccs_diffusion.concept import Concept, Edit, listed
-from ccs_diffusion.core.orthogonalise import SCHEMES, Scheme
+from ccs_diffusion.concept import Concept, Edit, listed, some
+from ccs_diffusion.core.orthogonalise import Scheme
+from ccs_diffusion.diffusion.capture import Capture
 from ccs_diffusion.diffusion.denoiser import Denoiser
-from ccs_diffusion.diffusion.diagnosing import Watching, interference
+from ccs_diffusion.diffusion.diagnosing import Watching
 from ccs_diffusion.diffusion.export import Exported, export, require_exportable
 from ccs_diffusion.diffusion.families import Family, family_of
-from ccs_diffusion.diffusion.fit import Fitter
-from ccs_diffusion.diffusion.identity import check, fingerprint
-from ccs_diffusion.diffusion.losses import LossSpec
+from ccs_diffusion.diffusion.fit import PictureFitter
+from ccs_diffusion.diffusion.identity import fingerprint, identity
 from ccs_diffusion.diffusion.probe import Probe
-from ccs_diffusion.diffusion.recipe import Recipe
 from ccs_diffusion.diffusion.steering import Steering
+from ccs_diffusion.diffusion.steps import ClipReward
+from ccs_diffusion.fitting.fit import ORTHOGONALITY
+from ccs_diffusion.fitting.interference import interference
+from ccs_diffusion.fitting.losses import LossSpec
+from ccs_diffusion.fitting.recipe import Recipe
 from ccs_diffusion.request import Request, requests
 from ccs_diffusion.templates import Kind, Pair
-
-ORTHOGONALITY = 0.5
 
 _locks: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()  # by denoiser, which pipelines may share
 
@@ -118,9 +119,9 @@ class CCSPipeline(DiffusionPipeline):
         """
         words: dict[str, Any] = {"keep": keep, "aliases": aliases, "source": source, "target": target}
         request = Request.of(name, kind, pairs=pairs, replace_with=replace_with, **words)
-        recipe = Recipe.of(method, rank, seed, loss, training, gate)
+        recipe = Recipe.of(method, rank, seed, loss, training, gate, {"clip": ClipReward()})
         with self._probe(generation) as probe:
-            return _warned(Fitter(probe, background, recipe, progress).fit([request]))[0]
+            return PictureFitter(probe, background, recipe, progress).fit([request])[0]
 
     def fit_concepts(
         self,
@@ -150,13 +151,12 @@ class CCSPipeline(DiffusionPipeline):
 
         The other arguments are those of `fit_concept`, and hold for every concept.
         """
-        if orthogonalise not in SCHEMES:
-            raise ValueError(f"`orthogonalise` must be 'joint' or 'gram-schmidt', not {orthogonalise!r}.")
-        if not isinstance(orthogonality, int | float) or not 0 <= orthogonality <= 1:
-            raise ValueError(f"`orthogonality` must be a number from 0 to 1, not {orthogonality!r}.")
-        asked, recipe = requests(concepts, kind, keep), Recipe.of(method, rank, seed, loss, training, gate)
+        asked, recipe = (
+            requests(concepts, kind, keep),
+            Recipe.of(method, rank, seed, loss, training, gate, {"clip": ClipReward()}),
+        )
         with self._probe(generation) as probe:
-            return _warned(Fitter(probe, background, recipe, progress).fit(asked, orthogonalise, orthogonality))
+            return PictureFitter(probe, background, recipe, progress).fit(asked, orthogonalise, orthogonality)
 
     def interference(
         self, concepts: Iterable[Concept], *, generation: Mapping[str, Any] | None = None, seed: int = 0
@@ -165,11 +165,9 @@ class CCSPipeline(DiffusionPipeline):
 
         It is read from the denoiser's predictions for j's captions. `generation` is by default that of the first fit.
         """
-        if not (concepts := list(concepts)):
-            raise ValueError("`concepts` is empty. Give a list of fitted concepts.")
-        check(concepts, self, self._family)
+        identity(self, self._family).check(concepts := some(concepts))
         with self._probe(concepts[0].settings["generation"] | dict(generation or {})) as probe:
-            return interference(probe, concepts, seed)
+            return interference(Capture(probe, seed), concepts, seed)
 
     def heat_map(
         self, prompt: str | list[str], edits: Edit | Iterable[Edit], **kwargs: Any
@@ -190,7 +188,7 @@ class CCSPipeline(DiffusionPipeline):
         """Write a removal as a LoRA for `load_lora_weights`, and measure how it differs from the edit."""
         [edit] = listed([edit])
         require_exportable(edit)
-        check([edit.concept], self, self._family)
+        identity(self, self._family).check([edit.concept])
         with self._probe(edit.concept.settings["generation"] | dict(generation or {})) as probe:
             return export(probe, edit, path)
 
@@ -238,7 +236,7 @@ class CCSPipeline(DiffusionPipeline):
         self, cls: type[S], edits: list[Edit], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Iterator[S]:
         with self._lock:
-            check([e.concept for e in edits], self, self._family)
+            identity(self, self._family).check([e.concept for e in edits])
             steering = cls(self, Denoiser(self, self._family), edits, self._pictures(args, kwargs))
             with steering.attached():
                 yield steering
@@ -249,13 +247,6 @@ class CCSPipeline(DiffusionPipeline):
         return (len(prompts) if isinstance(prompts, list | torch.Tensor) else 1) * (
             given.get("num_images_per_prompt") or 1
         )
-
-
-def _warned(concepts: list[Concept]) -> list[Concept]:
-    for concept in concepts:
-        for warning in concept.checks.warnings:
-            warnings.warn(warning, stacklevel=3)
-    return concepts
 
 
 @cache

@@ -13,7 +13,6 @@ import diffusers
 import torch
 from torch import Tensor
 
-from ccs_diffusion.core.moments import solver
 from ccs_diffusion.diffusion.calls import Call
 from ccs_diffusion.diffusion.denoiser import Denoiser
 from ccs_diffusion.diffusion.families import Family
@@ -77,7 +76,6 @@ class Probe:
         device = self.first.device
         fewest = 2 if device.type == "cpu" else ACCELERATOR_ROWS
         self.batch = min(max(VALUES // self.first.latents.numel() // 2 * 2, fewest), MOST_ROWS)
-        self.solver = solver(device)
 
     def tokens(self, caption: str) -> list[tuple[list[int], int]]:
         """For each tokenizer, the caption's tokens and how many of them the model reads."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ccs_diffusion.concept import Edit
-from ccs_diffusion.core.gate import evidence
+from ccs_diffusion.core.gate import Gate, evidence
 from ccs_diffusion.core.maps import Change, Map, Stack, Stacks, steered
 from ccs_diffusion.core.moments import clip_outliers
 from ccs_diffusion.core.sites import Activations, Tap, on_rows
@@ -134,7 +134,7 @@ class Steering:
             self.windows = torch.tensor([self._window(e) for e in self.edits])
             self._require_steps(self.scheduler.timesteps)
         rows, device = call.prompted(self.pictures), call.device
-        gates = {i: gate for i, e in enumerate(self.edits) if (gate := e.concept.gate)}
+        gates = {i: gate for i, e in enumerate(self.edits) if isinstance(gate := e.concept.gate, Gate)}
         output, sums = None, [dict[int, float]()] * self.pictures
         if gates:
             looks = {
@@ -172,7 +172,7 @@ class Steering:
 
     @staticmethod
     def _reading(e: Edit, summed: float) -> GateReading:
-        if not (gate := e.concept.gate):
+        if not isinstance(gate := e.concept.gate, Gate):
             return GateReading(e.concept.name, True, None, None)
         score = summed + gate.offset
         return GateReading(e.concept.name, not (e.gate and score < gate.threshold), score, gate.threshold)

@@ -1,37 +1,22 @@
-"""The background of a model: run once, then shared by every concept fitted on it."""
+"""Takes a diffusion model's background."""
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from tqdm.auto import tqdm
 
-from ccs_diffusion import cache
-from ccs_diffusion.core.background import Background, BackgroundFitter, Whitening
+from ccs_diffusion.core.background import BackgroundFitter
 from ccs_diffusion.core.sites import Activations
 from ccs_diffusion.core.tokens import Packed
-from ccs_diffusion.diffusion.capture import Capture, Pass
+from ccs_diffusion.diffusion.capture import Capture
 from ccs_diffusion.diffusion.probe import Probe
+from ccs_diffusion.fitting.capture import Pass
+from ccs_diffusion.fitting.survey import REVISION, Survey, remembered
 
-REVISION = 3  # of what a survey holds and how it is taken: raise it, and older ones in the cache go unused
 TOKENS = 2**15  # about how many a site's moments come from
 TWICE = 128  # the captions that also get a second pass
 LOOKED_AT = 384  # the most background captions that the gate learns from
-
-
-@dataclass(frozen=True)
-class Survey:
-    key: str
-    sites: dict[str, Background]
-    looked_at: list[int]  # the captions in `looks`, as positions in the background followed by the placebos
-    looks: dict[str, list[Packed]]
-    spread: float  # the mean squared difference between the first predictions of two unrelated captions
-
-
-_latest: WeakKeyDictionary[Any, Survey] = WeakKeyDictionary()  # by denoiser
 
 
 def _key(probe: Probe, background: Sequence[str], placebos: Sequence[str], seed: int) -> str:
@@ -80,13 +65,7 @@ def _take(capture: Capture, background: Sequence[str], placebos: Sequence[str], 
 
 
 def survey(probe: Probe, background: Sequence[str], placebos: Sequence[str], seed: int, progress: tqdm) -> Survey:
-    """From memory, from the cache on disk, or taken now. All three are identical."""
-    key, module = _key(probe, background, placebos, seed), probe.denoiser.module
-    if module in _latest and _latest[module].key != key:
-        del _latest[module]  # at real size, two do not fit in memory comfortably
-    if known := _latest.get(module) or cache.read(key, (Survey, Background, Whitening, Packed)):
-        progress.update(len(background) + len(placebos))
-    else:
-        known = _take(Capture(probe, seed, progress), background, placebos, key)
-        cache.write(key, known)
-    return _latest.setdefault(module, known)
+    key = _key(probe, background, placebos, seed)
+    return remembered(
+        probe.denoiser.module, key, lambda: _take(Capture(probe, seed, progress), background, placebos, key)
+    )

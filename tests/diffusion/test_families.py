@@ -9,14 +9,13 @@ import torch
 
 from ccs_diffusion import CCSPipeline, Concept
 from ccs_diffusion.core.maps import Move
-from ccs_diffusion.diffusion.alignment import align
-from ccs_diffusion.diffusion.calibration import taps
 from ccs_diffusion.diffusion.calls import POOLED
 from ccs_diffusion.diffusion.capture import Capture
 from ccs_diffusion.diffusion.denoiser import TEXT
 from ccs_diffusion.diffusion.export import convert
 from ccs_diffusion.diffusion.probe import Probe
 from ccs_diffusion.diffusion.schedule import Schedule
+from ccs_diffusion.fitting.alignment import align
 from tests import tiny
 
 
@@ -83,7 +82,7 @@ def test_a_site_changes_its_own_tokens_inside_its_subspace_and_nothing_before_it
     denoiser, call = probe(pipe).denoiser, probe(pipe).record(["a dog on a hill", "rain"])
 
     def run(maps):
-        edits, seen = taps(denoiser, call, Move(maps)), {}
+        edits, seen = denoiser.taps(call, Move(maps)), {}
 
         def watch(site):
             return lambda x: seen.setdefault(site, edits[site](x) if site in edits else x.output)
@@ -189,7 +188,7 @@ def test_the_stock_loader_reproduces_an_exported_edit(family, tmp_path):
     with torch.no_grad():
         looking = probe(pipe)
         denoiser, call = looking.denoiser, looking.first
-        plain, wanted = (denoiser.predict(call, taps(denoiser, call, Move(x))) for x in ({}, convert(looking, edit)[0]))
+        plain, wanted = (denoiser.predict(call, denoiser.taps(call, Move(x))) for x in ({}, convert(looking, edit)[0]))
         pipe.load_lora_weights(tmp_path, weight_name="lora.safetensors")
         assert (denoiser.clean(call) - wanted).norm() < 0.02 * (plain - wanted).norm()
 

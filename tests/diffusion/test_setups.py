@@ -15,7 +15,6 @@ from diffusers.hooks import FirstBlockCacheConfig
 from PIL import Image
 
 from ccs_diffusion import CCSPipeline
-from ccs_diffusion.diffusion.calibration import taps
 from ccs_diffusion.diffusion.denoiser import Denoiser
 from ccs_diffusion.diffusion.families import FAMILIES
 from tests import tiny
@@ -61,7 +60,7 @@ def test_a_users_picture(family, variant):
 
     def by_hand(call, run):
         rows, move = call.prompted(2), concept.moves["remove"]
-        edits = taps(denoiser, call.rows(rows), move)
+        edits = denoiser.taps(call.rows(rows), move)
         taken = {
             site: lambda x, f=f: x.output.slice_scatter(f(x.at(rows)), 0, rows.start, rows.stop)
             for site, f in edits.items()

@@ -7,29 +7,19 @@ from itertools import batched, chain
 from torch import Tensor
 
 from ccs_diffusion.core.background import Background
+from ccs_diffusion.core.moments import solver
 from ccs_diffusion.core.sites import Activations
 from ccs_diffusion.core.tokens import Packed, Twins, twins, unpacked
 from ccs_diffusion.core.trees import stacked
-from ccs_diffusion.diffusion.calls import Call
-from ccs_diffusion.diffusion.capture import Capture, Observer, Pass
-from ccs_diffusion.diffusion.survey import Survey
+from ccs_diffusion.fitting.capture import Capture, Observer, Pass, Trial
+from ccs_diffusion.fitting.network import WITH, WITHOUT
+from ccs_diffusion.fitting.survey import Survey
 from ccs_diffusion.templates import Pair
 
 HELD_OUT = 8  # pairs, at most
 TOKENS, HELD_OUT_TOKENS = 2048, 512  # per site, however many pairs there are
 SOLVED = 2**23  # numbers of one kind that are solved as one batch, or 1% of the model's weights if that is more
 EXAMPLES = 128  # the most pairs that are kept to train on
-WITH, WITHOUT = slice(0, None, 2), slice(1, None, 2)
-
-
-@dataclass(frozen=True)
-class Trial:
-    """Held-out pairs on one set of latents: the call with the concept, and the prediction under either caption."""
-
-    call: Call
-    first: bool
-    unedited: Tensor
-    wanted: Tensor
 
 
 @dataclass(frozen=True)
@@ -48,17 +38,6 @@ def split(pairs: Sequence[Pair]) -> tuple[Sequence[Pair], Sequence[Pair]]:
     return pairs[held_out:], pairs[:held_out] or pairs
 
 
-def completed(capture: Capture, current: Pass, clean: Tensor) -> Trial:
-    """A paired pass gave the leaders' own predictions. This adds those of the followers."""
-    followers, clean = [row ^ 1 for row in current.free], clean.clone()
-    clean[followers] = capture.denoiser.predict(current.call.rows(followers), {})
-    return Trial(current.call.rows(WITH), current.first, clean[WITH], clean[WITHOUT])
-
-
-def trials(capture: Capture, pairs: Sequence[Pair]) -> list[Trial]:
-    return [completed(capture, *result) for result in capture.run(list(chain(*pairs)), paired=True)]
-
-
 class Sample:
     def __init__(self, capture: Capture, pairs: Sequence[Pair], also: Observer | None = None) -> None:
         self.capture, self.also = capture, also
@@ -69,7 +48,7 @@ class Sample:
         self.fitted = self._run(fitted, TOKENS, held_out=False)
 
     def _run(self, pairs: Sequence[Pair], budget: int, held_out: bool) -> dict[str, list[Twins[Packed]]]:
-        tokens: dict[str, list[Twins[Packed]]] = {site: [] for site in self.capture.denoiser.sites}
+        tokens: dict[str, list[Twins[Packed]]] = {site: [] for site in self.capture.network.sites}
         keep, examples = max(budget // (2 * len(pairs)), 1), self.examples[held_out]
 
         def observe(site: str, seen: Activations, current: Pass) -> None:
@@ -78,16 +57,16 @@ class Sample:
             if self.also:
                 self.also(site, seen, current)
 
-        for current, clean in self.capture.run(list(chain(*pairs)), observe, paired=True):
+        for current, made in self.capture.run(list(chain(*pairs)), observe, paired=True):
             if held_out:
-                self.trials.append(completed(self.capture, current, clean))
+                self.trials.append(self.capture.trial(current, made))
             if current.first and sum(len(x) for _, x in examples) < 2 * EXAMPLES:
-                examples.append((current, clean))
+                examples.append((current, made))
         return tokens
 
     def batches(self, survey: Survey) -> Iterator[Batch]:
-        device = self.capture.probe.solver
-        most = max(SOLVED, sum(p.numel() for p in self.capture.denoiser.module.parameters()) // 100)
+        device = solver(self.capture.device)
+        most = max(SOLVED, sum(p.numel() for p in self.capture.network.module.parameters()) // 100)
         groups: dict[tuple[int, ...], list[str]] = {}
         for site, parts in self.fitted.items():
             counts = (sum(len(t.band) for t in x) for x in (parts, self.checked[site], [survey.sites[site]]))

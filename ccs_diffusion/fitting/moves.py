@@ -1,6 +1,6 @@
 """From a sample of pairs to the move that turns their first side into their second, by any of the methods."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 
 from ccs_diffusion.core.adapter import Adapter, Adapters
-from ccs_diffusion.core.adding import fit_adding
 from ccs_diffusion.core.maps import Map, Move
 from ccs_diffusion.core.paired import fit_paired
 from ccs_diffusion.core.subspace import Subspace
 from ccs_diffusion.core.tokens import unpacked
 from ccs_diffusion.core.transport import TOWARDS_IDENTITY, fit_transport
-from ccs_diffusion.diffusion.calibration import calibrate, change, difference, explained
-from ccs_diffusion.diffusion.denoiser import Denoiser
-from ccs_diffusion.diffusion.recipe import Recipe
-from ccs_diffusion.diffusion.sampling import Sample, Trial
-from ccs_diffusion.diffusion.steps import Step, Task
-from ccs_diffusion.diffusion.survey import Survey
-from ccs_diffusion.diffusion.tuning import tune
+from ccs_diffusion.fitting.calibration import calibrate, change, difference, explained
+from ccs_diffusion.fitting.capture import Trial
+from ccs_diffusion.fitting.network import Network
+from ccs_diffusion.fitting.recipe import Recipe
+from ccs_diffusion.fitting.sampling import Batch, Sample
+from ccs_diffusion.fitting.steps import Step
+from ccs_diffusion.fitting.survey import Survey
+from ccs_diffusion.fitting.tuning import task_of, tune
 
 
 @dataclass
@@ -41,23 +41,28 @@ class Learned:
 
 
 def measured(
-    denoiser: Denoiser, move: Move, trials: Sequence[Trial], losses: tuple[float, float] | None = None
+    network: Network, move: Move, trials: Sequence[Trial], losses: tuple[float, float] | None = None
 ) -> Learned:
-    return Learned(move, explained(change(denoiser, move, trials), difference(trials)), losses or (None, None))
+    return Learned(move, explained(change(network, move, trials), difference(trials)), losses or (None, None))
 
 
-def solve(sample: Sample, survey: Survey, recipe: Recipe, spans: Mapping[str, Tensor] | None) -> Solved:
-    """`spans` are whitened directions that the subspaces must lie in."""
-    solved = Solved()
+def subspaces(
+    sample: Sample, survey: Survey, rank: int, spans: Mapping[str, Tensor] | None = None
+) -> Iterator[tuple[Batch, Subspace]]:
+    """`spans` are whitened directions that they must lie in."""
     for batch in sample.batches(survey):
-        fitted, background = batch.fitted, batch.background
-        span = torch.stack([spans[site] for site in batch.sites]).to(fitted.delta) if spans else None
-        subspace = Subspace.fit(background.output, fitted.delta, recipe.rank, span)
-        results = fit_paired(fitted, batch.checked, background, subspace, recipe.choose_rank)
-        for site, result in zip(batch.sites, results, strict=True):
-            solved.maps[site], solved.shares[site], solved.bases[site] = result
-        adding = fit_adding(fitted, batch.checked, subspace, sample.capture.generator)
-        solved.adding |= zip(batch.sites, adding, strict=True)
+        span = torch.stack([spans[site] for site in batch.sites]).to(batch.fitted.delta) if spans else None
+        yield batch, Subspace.fit(batch.background.output, batch.fitted.delta, rank, span)
+
+
+def solve(
+    sample: Sample, found: Iterable[tuple[Batch, Subspace]], choose_rank: bool, adding: Callable[..., list[Map]]
+) -> Solved:
+    solved = Solved()
+    for batch, subspace in found:
+        results = fit_paired(batch.fitted, batch.checked, batch.background, subspace, choose_rank)
+        for site, result, g in zip(batch.sites, results, adding(batch, subspace, sample.capture), strict=True):
+            solved.maps[site], solved.shares[site], solved.bases[site], solved.adding[site] = *result, g
     for by_site in vars(solved).values():  # back in the model's order
         by_site.update({site: by_site.pop(site) for site in sample.fitted})
     return solved
@@ -73,9 +78,9 @@ def learn(
     solved: Solved, sample: Sample, recipe: Recipe, neutral: list[str], unpaired: Sample | None = None
 ) -> Learned:
     """Calibrate the default map, or train the recipe's from its closed form: on `unpaired`, if that is given."""
-    denoiser, trained_on = sample.capture.denoiser, unpaired or sample
+    network, trained_on = sample.capture.network, unpaired or sample
     if not recipe.losses:
-        return Learned(*calibrate(denoiser, solved.maps, sample.trials))
+        return Learned(*calibrate(network, solved.maps, sample.trials))
 
     adapters, energy = {}, 0.0
     for site, g in solved.maps.items():
@@ -88,10 +93,10 @@ def learn(
             adapters[site] = Adapter(g, solved.bases[site], torch.add(*t.of(g.source)), t.delta, form)
         energy += float((t.delta @ g.subspace.read).square().mean(0).sum())
 
-    start, wanted = {site: adapter.start for site, adapter in adapters.items()}, difference(sample.trials)
-    gain = 1.0 if recipe.method == "ot" else calibrate(denoiser, start, sample.trials)[0].gain
-    task = Task(sample.capture.probe, float(wanted.square().mean()) or 1, energy or 1, neutral)
+    start = {site: adapter.start for site, adapter in adapters.items()}
+    gain = 1.0 if recipe.method == "ot" else calibrate(network, start, sample.trials)[0].gain
+    task = task_of(sample, energy, neutral)
     penalty = {partial(_away_from_identity, adapters): TOWARDS_IDENTITY} if recipe.method == "ot" else {}
     model = Adapters(adapters, gain)
     losses = tune(task, model, trained_on, recipe.losses | penalty, recipe.training, recipe.seed)
-    return measured(denoiser, model.result(), sample.trials, losses)
+    return measured(network, model.result(), sample.trials, losses)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, Self
 
 from ccs_diffusion.core.training import Training
-from ccs_diffusion.diffusion.losses import Loss, LossSpec, weighted
+from ccs_diffusion.fitting.losses import Loss, LossSpec, weighted
 from ccs_diffusion.methods import METHODS
 
 MOST_RANK, AUTO_RANK = 256, 32
@@ -30,6 +30,7 @@ class Recipe:
         loss: LossSpec | None,
         training: Mapping[str, Any] | None,
         gate: bool,
+        more_losses: Mapping[str, Loss],
     ) -> Self:
         if method not in METHODS:
             raise ValueError(f"`method` must be one of {', '.join(map(repr, METHODS))}, not {method!r}.")
@@ -47,7 +48,7 @@ class Recipe:
         settings = Training(**{"learning_rate": METHODS[method].learning_rate, **(training or {})})
         if settings.free and method != "adapter":
             raise ValueError("`free` is for method='adapter'. Leave it out.")
-        losses = weighted(own if loss is None else loss) if own else {}
+        losses = weighted(own if loss is None else loss, more_losses) if own else {}
         return cls(method, AUTO_RANK if rank == "auto" else rank, rank == "auto", seed, losses, settings, bool(gate))
 
     def describe(self) -> dict[str, Any]:

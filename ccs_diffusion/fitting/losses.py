@@ -1,4 +1,4 @@
-"""The supplied losses. Each but CLIP's is about 1 for no edit at all, so that weights between them mean something."""
+"""The supplied losses. Each is about 1 for no edit at all, so that weights between them mean something."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from ccs_diffusion.core.transport import wasserstein
-from ccs_diffusion.diffusion.steps import Step
-lazy from ccs_diffusion.evaluation.clip import ClipScorer
+from ccs_diffusion.fitting.steps import Step
 
-type Loss = Callable[[Step], Tensor]
+type Loss = Callable[[Any], Tensor]  # of a Step
 type LossSpec = str | Loss | Mapping[Any, float]
 
 
@@ -33,22 +32,9 @@ def transport(step: Step) -> Tensor:
     return torch.stack([wasserstein(*sides).sum() for sides in step.coordinates.values()]).sum() / step.task.energy
 
 
-class ClipReward:
-    """Minus CLIP's reward for a picture that is nearer its counterfactual caption than its own, as cosines."""
-
-    def __init__(self, scorer: ClipScorer | None = None) -> None:
-        self.scorer = scorer
-
-    def __call__(self, step: Step) -> Tensor:
-        if self.scorer is None:
-            self.scorer = ClipScorer.suiting(step.task.probe.pipe.name_or_path, step.level.device)
-        own, wanted = map(self.scorer.encode_texts, (step.prompts, step.counterfactual_prompts))
-        return (self.scorer.encode_pixels(step.images) * (own - 2 * wanted)).sum(1).mean()
-
-
-def weighted(spec: LossSpec) -> dict[Loss, float]:
-    """Each loss of `loss=` with its weight."""
-    named: dict[str, Loss] = {f.__name__: f for f in (counterfactual, drift, transport, esd)} | {"clip": ClipReward()}
+def weighted(spec: LossSpec, more: Mapping[str, Loss]) -> dict[Loss, float]:
+    """Each loss of `loss=` with its weight. `more` are those that only this kind of model has."""
+    named: dict[str, Loss] = {f.__name__: f for f in (counterfactual, drift, transport, esd)} | dict(more)
     terms = list(spec.items()) if isinstance(spec, Mapping) else [(spec, 1.0)]
     for loss, weight in terms or [(spec, 1.0)]:
         if not (loss in named if isinstance(loss, str) else callable(loss)):
@@ -66,5 +52,5 @@ def total(losses: Mapping[Loss, float], step: Step) -> Tensor:
     for value in values:
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise TypeError(f"A loss must return a tensor with one element, not {value!r:.80}. Take its mean.")
-    device = step.level.device
+    device = step.device
     return torch.stack([w * x.reshape(()).to(device) for w, x in zip(losses.values(), values, strict=True)]).sum()
