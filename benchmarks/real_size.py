@@ -66,7 +66,7 @@ def flux() -> d.DiffusionPipeline:
     text = (
         t.CLIPTextModel(t.CLIPTextConfig(**CLIP_L)),
         _tokenizer(),
-        t.T5EncoderModel(t.T5Config(49408, **T5_XXL)),
+        t.T5EncoderModel(t.T5Config(vocab_size=49408, **T5_XXL)),
         _tokenizer(),
     )
     transformer = d.FluxTransformer2DModel(guidance_embeds=True)

@@ -6,9 +6,12 @@ lazy from ccs_diffusion.diagnostics import overlap
 lazy from ccs_diffusion.diffusion.pipeline import CCSPipeline
 lazy from ccs_diffusion.evaluation.clip import ClipScorer
 lazy from ccs_diffusion.evaluation.evaluate import evaluate
+lazy from ccs_diffusion.language.evaluation import evaluate_text
+lazy from ccs_diffusion.language.model import CCSLanguageModel
 lazy from ccs_diffusion.prompt_files import Prompt, read_concepts, read_pairs, read_prompts
+lazy from ccs_diffusion.question_files import read_questions
 
 __all__ = [
-    "CCSPipeline", "ClipScorer", "Concept", "Edit", "Prompt", "evaluate", "overlap", "read_concepts", "read_pairs",
-    "read_prompts", "redraw", "run_batch",
+    "CCSLanguageModel", "CCSPipeline", "ClipScorer", "Concept", "Edit", "Prompt", "evaluate", "evaluate_text",
+    "overlap", "read_concepts", "read_pairs", "read_prompts", "read_questions", "redraw", "run_batch",
 ]  # fmt: skip

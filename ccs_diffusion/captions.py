@@ -34,6 +34,10 @@ class Captions:
     unpaired: list[Pair]  # (source, target): the shorter set repeats, and the two of a row share only their noise
 
 
+def side_by_side(source: Sequence[str], target: Sequence[str]) -> list[Pair]:
+    return list(islice(zip(cycle(source), cycle(target)), max(len(source), len(target))))
+
+
 class Planner:
     """`tokens` gives, for each of a model's tokenizers, a caption's tokens and how many of them it reads."""
 
@@ -89,10 +93,7 @@ class Planner:
                 raise ValueError(
                     f"{present!r} and {absent!r} are identical to this model's tokenizer. Reword the pair."
                 )
-        sets = (
-            islice(cycle(x), max(len(request.source), len(request.target))) for x in (request.source, request.target)
-        )
-        unpaired = list(zip(*sets, strict=True))
+        unpaired = side_by_side(request.source, request.target)
 
         # With the user's captions the name is only a label, unless it is what sets their two sides apart.
         own = request.pairs or unpaired

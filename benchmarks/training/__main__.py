@@ -31,4 +31,4 @@ if "clip" in models:
     (DEMO / "clip" / "open_clip_config.json").write_text(json.dumps(CLIP_CONFIG, indent=2) + "\n")
     save_file(train_clip(2_500).half().state_dict(), DEMO / "clip" / "open_clip_model.safetensors")
 if "flux" in models:
-    train_flux(9_000, 2_500).half().save_pretrained(joint.FOLDER)
+    train_flux(9_000).half().save_pretrained(joint.FOLDER)

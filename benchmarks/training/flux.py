@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModel
 
-from benchmarks import DEVICE
 from benchmarks.joint import SHIFT
 from benchmarks.training.autoencoder import CHANNELS
 from benchmarks.training.denoiser import train_denoiser
@@ -30,22 +29,21 @@ def build() -> FluxTransformer2DModel:
     )
 
 
-def train_flux(steps: int, large_steps: int) -> FluxTransformer2DModel:
-    pooler = AutoModel.from_pretrained(TEXT_ENCODER, dtype=torch.float32).pooler.requires_grad_(False).to(DEVICE)
+def train_flux(steps: int) -> FluxTransformer2DModel:
+    pooler = AutoModel.from_pretrained(TEXT_ENCODER).pooler.requires_grad_(False)
     flux, even = build(), torch.arange(1, 1001) / 1000
     sigmas = SHIFT * even / (1 + (SHIFT - 1) * even)
     ids = {
-        "txt_ids": torch.zeros(TOKENS, 3, device=DEVICE),
-        "img_ids": FluxPipeline._prepare_latent_image_ids(1, GRID, GRID, DEVICE, None),
+        "txt_ids": torch.zeros(TOKENS, 3),
+        "img_ids": FluxPipeline._prepare_latent_image_ids(1, GRID, GRID, "cpu", None),
     }
 
     def predict(x: Tensor, t: Tensor, states: Tensor) -> Tensor:
-        with torch.autocast(DEVICE.type, enabled=False):
-            pooled, sigma = pooler(states.float()), sigmas.to(DEVICE)[t]
+        with torch.autocast("cpu", enabled=False):
+            pooled = pooler(states.float())
         with sdpa_kernel(SDPBackend.MATH):  # on a CPU its backward pass beats the fused kernel's
-            velocity = flux(F.pixel_unshuffle(x, 2).flatten(2).mT, states, pooled, sigma, **ids).sample
-        return x - sigma.view(-1, 1, 1, 1) * F.pixel_shuffle(velocity.mT.unflatten(2, (GRID, GRID)), 2)
+            velocity = flux(F.pixel_unshuffle(x, 2).flatten(2).mT, states, pooled, sigmas[t], **ids).sample
+        return x - sigmas[t].view(-1, 1, 1, 1) * F.pixel_shuffle(velocity.mT.unflatten(2, (GRID, GRID)), 2)
 
     train_denoiser(flux, predict, torch.stack([1 - sigmas, sigmas]), "flux", steps)
-    train_denoiser(flux, predict, torch.stack([1 - sigmas, sigmas]), "flux-large-batches", large_steps, size=6)
     return flux

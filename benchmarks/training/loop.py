@@ -18,14 +18,12 @@ def draw_labels(count: int, rng: random.Random) -> Tensor:
     return torch.tensor([Scene.draw(rng).labels(rng) for _ in range(count)])
 
 
-def train(
-    model: nn.Module, loss: Callable[[], Tensor], name: str, steps: int, rate: float, device: str = "cpu"
-) -> None:
+def train(model: nn.Module, loss: Callable[[], Tensor], name: str, steps: int, rate: float) -> None:
     """Muon on hidden matrices, AdamW on the rest, in bfloat16; the rate falls to 0 over the last 60%.
 
     Weights are saved under `runs/` every 250 steps, and a run goes on from the latest of them.
     """
-    trained = {key: p for key, p in model.to(device).named_parameters() if p.requires_grad}
+    trained = {key: p for key, p in model.named_parameters() if p.requires_grad}
     hidden = [p for key, p in trained.items() if p.ndim > 1 and min(p.shape[:2]) > 16 and "_embedding.w" not in key]
     rest = list(set(trained.values()) - set(hidden))
     matrices = [p.detach().flatten(1) for p in hidden]  # Muon takes matrices only; these share the weights' memory
@@ -42,7 +40,7 @@ def train(
 
     average = None
     for step in (bar := trange(start + 1, steps + 1, desc=name, mininterval=20)):
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast("cpu"):
             value = loss()
         model.zero_grad()
         value.backward()
@@ -56,4 +54,4 @@ def train(
         bar.set_postfix(loss=f"{average:.5f}", refresh=False)
         if step % 250 == 0 or step == steps:
             save_model(model, str(folder / f"{step}.safetensors"))
-    model.cpu().eval()
+    model.eval()

@@ -1,0 +1,1 @@
+"""Causal language models of transformers, on the same core as pictures."""

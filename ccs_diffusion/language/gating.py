@@ -1,0 +1,50 @@
+"""Fits a concept's gate on the tokens of its pairs, from both sides: it marks where the concept is at stake."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from ccs_diffusion.core.sites import Activations
+from ccs_diffusion.core.token_gate import TokenGate, discriminant
+from ccs_diffusion.fitting.capture import Pass
+from ccs_diffusion.fitting.fit import Gating
+from ccs_diffusion.fitting.sampling import split
+from ccs_diffusion.fitting.survey import Survey
+from ccs_diffusion.language.capture import TextCapture
+from ccs_diffusion.templates import Pair
+
+PAIRS, TOKENS = 64, 64  # the most that the gate learns from, and the most of each text
+
+
+class TextGateFitter:
+    def __init__(self, capture: TextCapture, pairs: Sequence[Pair]) -> None:
+        self.capture, self.pairs, self.work = capture, pairs[:PAIRS], 0
+        self.texts = dict.fromkeys(chain(*self.pairs))
+        self.tokens: dict[str, dict[str, Tensor]] = {site: {} for site in capture.decoder.sites}  # and by text
+
+    def observe(self, site: str, seen: Activations, current: Pass) -> None:
+        usable, ends = self.capture.usable(site, seen.output, current.call), current.call.lengths - current.call.tail
+        for row, (text, end) in enumerate(zip(current.captions, ends.tolist(), strict=True)):
+            if text in self.texts:
+                self.tokens[site][text] = seen.output[row, :end][usable[row, :end]][-TOKENS:].float().cpu()
+
+    def _gate(self, pairs: Sequence[Pair], survey: Survey) -> TokenGate:
+        found = {
+            site: discriminant(torch.cat([own[text] for text in chain(*pairs)]), survey.sites[site].output)
+            for site, own in self.tokens.items()
+        }
+        return TokenGate({site: w for site, (w, _) in found.items()}, {site: b for site, (_, b) in found.items()})
+
+    def result(self, survey: Survey) -> Gating:
+        """A held-out text is a hit if the gate is half open at one of its tokens. False alarms count tokens."""
+        seen = next(iter(self.tokens.values()))
+        for _ in self.capture.run([text for text in self.texts if text not in seen], self.observe):
+            pass
+        fitted, checked = split(self.pairs)
+        gate = self._gate(fitted, survey)
+        widest = [[gate(s, own[text]).gt(0.5).any() for s, own in self.tokens.items()] for text, _ in checked]
+        neutral = [gate(site, x.neutral["output"].unpack("cpu")) > 0.5 for site, x in survey.sites.items()]
+        hits, alarms = (float(x.float().mean()) for x in (torch.tensor(widest), torch.cat(neutral)))
+        return Gating(self._gate(self.pairs, survey), hits, alarms, {}, [])

@@ -1,0 +1,51 @@
+"""Takes a language model's background: passages, and what the model itself writes after their first words."""
+
+import hashlib
+from collections.abc import Sequence
+
+import torch
+from tqdm.auto import tqdm
+
+from ccs_diffusion.core.background import BackgroundFitter
+from ccs_diffusion.core.sites import Activations
+from ccs_diffusion.fitting.capture import Pass
+from ccs_diffusion.fitting.survey import REVISION, Survey, remembered
+from ccs_diffusion.language.capture import TextCapture
+from ccs_diffusion.language.decoder import Decoder
+from ccs_diffusion.language.tokens import Tokens
+
+TOKENS = 2**15  # about how many a site's moments come from
+OPENING, WRITTEN = 5, 24  # tokens. Without the model's own writing, a gate takes much of it for the concept
+CONTINUED = 256  # the most passages that are continued
+
+
+def _key(capture: TextCapture, background: Sequence[str], seed: int) -> str:
+    """A hash of what the model does, and of the token embeddings, which no one passage brings out."""
+    calls, decoder = list(capture.calls(background)), capture.decoder
+    rounding = (torch.__version__, torch.get_num_threads())
+    digest = hashlib.sha256(repr((REVISION, [x.lists() for x in calls], seed, rounding, decoder.sites)).encode())
+    digest.update(decoder.output(calls[0].rows([0])).cpu().numpy().tobytes())
+    table = decoder.module.get_input_embeddings().weight
+    digest.update(b"" if table.is_meta else table.sum(1).float().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _take(capture: TextCapture, background: Sequence[str], key: str) -> Survey:
+    rows = len(background) + min(len(background), CONTINUED)
+    fitters = {site: BackgroundFitter(rows) for site in capture.decoder.sites}
+
+    def measure(site: str, seen: Activations, current: Pass) -> None:
+        fitters[site].update(capture.sample(site, seen, current, max(TOKENS // rows, 1)), current.band)
+
+    order = torch.randperm(len(background), generator=capture.generator).tolist()
+    for i, (current, _) in enumerate(capture.run([background[i] for i in order], measure)):
+        if i * len(current.call) < CONTINUED:
+            begun = [row[:OPENING] for row in current.call.lists()]
+            written = capture.decoder.continued(begun, WRITTEN, capture.generator)
+            capture.show(Tokens.of([a + b for a, b in zip(begun, written, strict=True)], capture.device), (), measure)
+    return Survey(key, {site: fitter.result() for site, fitter in fitters.items()})
+
+
+def survey(decoder: Decoder, background: Sequence[str], seed: int, progress: tqdm) -> Survey:
+    capture = TextCapture(decoder, seed, progress)
+    return remembered(decoder.module, key := _key(capture, background, seed), lambda: _take(capture, background, key))
