@@ -296,6 +296,10 @@ class Edit:
         """The edit as plain data."""
         return vars(self) | {"concept": self.concept.name}
 
+    def stamped(self) -> dict[str, Any]:
+        """The same, with what tells its concept from another of that name."""
+        return self.describe() | {"checksum": self.concept.checksum}
+
 
 def listed(edits: Edit | Iterable[Edit] | None) -> list[Edit]:
     edits = list(edits) if isinstance(edits, Iterable) else [] if edits is None else [edits]

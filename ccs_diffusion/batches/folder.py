@@ -13,7 +13,7 @@ from PIL import Image
 from ccs_diffusion.files import PARTIAL, replacing, write_atomically
 
 FORMAT, VERSION = "ccs_diffusion.batch", 1
-RECORDS = "metadata.jsonl"
+RECORDS, TEXTS = "metadata.jsonl", "texts.jsonl"
 
 
 def png(image: Image.Image) -> bytes:
@@ -39,19 +39,22 @@ class Folder:
         self.lock, identity = FileLock(out / ".lock"), json.loads(json.dumps(identity))
         self.images.mkdir(parents=True, exist_ok=True)
         with self.lock:
-            foreign = manifest.exists() and FORMAT.encode() not in manifest.read_bytes()
-            if foreign or any(
-                path.suffix != PARTIAL and path.stat().st_size for path in self.images.iterdir() if path.exists()
+            if (
+                foreign(manifest)
+                or (out / TEXTS).exists()
+                or any(
+                    path.suffix != PARTIAL and path.stat().st_size for path in self.images.iterdir() if path.exists()
+                )
             ):
-                _require_same(manifest, identity)
+                require_same(manifest, identity)
             else:  # nothing is drawn yet, so a command that failed can be mended and run again
-                write_atomically(manifest, json.dumps({"format": FORMAT, "version": VERSION} | identity).encode())
+                claim(manifest, identity)
         self._manifest, self._identity = manifest, identity
 
     def add(self, images: Sequence[Image.Image], records: Sequence[Mapping[str, Any]]) -> None:
         files = list(map(png, images))
         with self.lock:
-            _require_same(self._manifest, self._identity)  # another command may have claimed the empty folder since
+            require_same(self._manifest, self._identity)  # another command may have claimed the empty folder since
             for file, record in zip(files, records, strict=True):
                 write_atomically(self.images / record["file_name"], file)
             with self.journal.open("a", encoding="utf-8") as journal:
@@ -78,7 +81,15 @@ class Folder:
         return set(done)
 
 
-def _require_same(manifest: Path, identity: Mapping[str, Any]) -> None:
+def foreign(manifest: Path) -> bool:
+    return manifest.exists() and FORMAT.encode() not in manifest.read_bytes()
+
+
+def claim(manifest: Path, identity: Mapping[str, Any]) -> None:
+    write_atomically(manifest, json.dumps({"format": FORMAT, "version": VERSION} | dict(identity)).encode())
+
+
+def require_same(manifest: Path, identity: Mapping[str, Any]) -> None:
     out, elsewhere = manifest.parent, "Choose another output folder"
     try:
         before = json.loads(manifest.read_text("utf-8"))

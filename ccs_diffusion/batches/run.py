@@ -45,7 +45,7 @@ def draw(pipe: Any, pictures: Sequence[Record], edits: Sequence[Edit]) -> tuple[
     generators = [torch.Generator().manual_seed(picture["seed"]) for picture in pictures]
     output = pipe(prompt=[picture["prompt"] for picture in pictures], generator=generators, edits=edits, **settings)
     blocked = getattr(output, "nsfw_content_detected", None) or [False] * len(pictures)
-    described = [e.describe() | {"file": e.concept.path, "checksum": e.concept.checksum} for e in edits]
+    described = [e.stamped() | {"file": e.concept.path} for e in edits]
     return output.images, [
         picture
         | {"model": str(pipe.name_or_path), "blocked": bool(flag)}
@@ -74,7 +74,7 @@ def _identity(pipe: Any, pictures: Sequence[Record], edits: Sequence[Edit], sett
         digest.update(json.dumps(picture, sort_keys=True).encode())
     return {
         "settings": dict(settings),
-        "edits": sorted((e.describe() | {"checksum": e.concept.checksum} for e in edits), key=json.dumps),
+        "edits": sorted((e.stamped() for e in edits), key=json.dumps),
         "prompts or seeds": {"pictures": len(pictures), "sha256": digest.hexdigest()[:32]},
         "model weights": pipe.fingerprint(),
     }

@@ -78,6 +78,17 @@ def _clip(command: ArgumentParser) -> None:
     command.add_argument("--clip", help='an open_clip hub id, a folder or "demo" (default: one that suits the model)')
 
 
+def _language(command: ArgumentParser, measured: bool = True) -> Any:
+    add = command.add_argument_group("language models").add_argument
+    add("--chat", action="store_true", help="give each prompt as a user's message")
+    if measured:
+        add("--classifier", metavar="MODEL", help="a text classifier's hub id or folder; negativity has a default")
+        add("--label", help="the classifier's label that means the concept")
+        add("--neutral", type=Path, metavar="FILE", help="texts whose perplexity must not rise")
+        add("--questions", type=Path, metavar="FILE", help="multiple-choice questions")
+    return add
+
+
 def _demo(command: ArgumentParser) -> None:
     """Remove one style and one object, print the scores and write a before/after sheet."""
     command.add_argument("--style", default="Van Gogh")
@@ -123,21 +134,22 @@ def _fit(command: ArgumentParser) -> None:
 
 
 def _generate(command: ArgumentParser) -> None:
-    """Draw a picture for each prompt, with or without edits. The same command again finishes the job."""
+    """Draw or continue each prompt, with or without edits. The same command again finishes the job."""
     add = command.add_argument
     add("texts", nargs="*", metavar="PROMPT")
-    add("--out", type=Path, required=True, metavar="DIR", help="pictures and their records go to DIR/images")
+    add("--out", type=Path, required=True, metavar="DIR", help="pictures go to DIR/images, texts to DIR/texts.jsonl")
     for action in ("remove", "add", "replace"):
         add(f"--{action}", help=f"a file of concepts to {action}", **FILES)
     add("--batch-size", type=int, default=8)
     add("--dry-run", action="store_true", help="print a JSON line per picture, and load and write nothing")
+    _language(command, measured=False)
     _prompts(command, "the prompts")
     _edit(command)
     _model(command)
 
 
 def _evaluate(command: ArgumentParser) -> None:
-    """Measure removals on same-seed pictures, and write a report."""
+    """Measure removals on same-seed pictures or texts, and write a report."""
     add = command.add_argument
     add("files", nargs="*", type=Path, metavar="FILE", help="a file of concepts to remove")
     add("--remove", help="the same", **FILES)
@@ -151,13 +163,14 @@ def _evaluate(command: ArgumentParser) -> None:
     add("--sweep-window", action="append", help="a window for the sweep", **SPAN)
     add("--batch-size", type=int, default=8)
     _clip(command)
+    _language(command)
     _prompts(command, "your own prompts")
     _edit(command)
     _model(command)
 
 
 def _bench(command: ArgumentParser) -> None:
-    """Compare methods on a list of concepts, with CLIP. The same command again goes on where it stopped."""
+    """Compare methods on a list of concepts. The same command again goes on where it stopped."""
     add = command.add_argument
     add("names", nargs="*", metavar="NAME", help="a concept")
     add("--concepts", metavar="LIST", help=f"a file, or one of {', '.join(LISTS)}")
@@ -168,6 +181,10 @@ def _bench(command: ArgumentParser) -> None:
     add("--count", type=int, default=32, help="prompts per group and concept (default: %(default)s)")
     add("--train", type=setting, help="a setting of the training loop, such as steps=200", **SETTINGS)
     add("--batch-size", type=int, default=8)
+    add = _language(command)
+    add("--pairs", type=Path, metavar="FILE", help="texts with and without the concept, in place of the shipped ones")
+    add("--prompts", type=Path, metavar="FILE", help="in place of the shipped ones")
+    add("--strengths", type=float, nargs="+", metavar="X", help="the points of each method's curve")
     _clip(command)
     _model(command)
 

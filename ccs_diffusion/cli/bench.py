@@ -10,11 +10,16 @@ from ccs_diffusion.methods import METHODS
 from ccs_diffusion.prompt_files import read_concepts
 from ccs_diffusion.request import requests
 from ccs_diffusion.templates import LISTS
+lazy import ccs_diffusion.cli.language as language
 lazy from ccs_diffusion.evaluation.contest import NEGATIVE, contest
 lazy from ccs_diffusion.evaluation.trials import Studio
 
 
 def run(args: Namespace) -> None:
+    if loading.is_language(args):
+        return language.bench(args)
+    if args.pairs or args.prompts:
+        raise ValueError("--pairs and --prompts are for language models. For pictures, name the concepts.")
     path = files("ccs_diffusion") / f"prompts/concepts/{args.concepts}.csv" if args.concepts in LISTS else args.concepts
     listed = [{"name": name} for name in args.names] + (read_concepts(str(path), args.column) if path else [])
     concepts = [{"kind": args.kind} | {key: x for key, x in words.items() if key != "replace_with"} for words in listed]

@@ -5,12 +5,15 @@ from argparse import Namespace
 from ccs_diffusion.cli import loading
 from ccs_diffusion.cli.arguments import generation
 from ccs_diffusion.prompt_files import read_prompts
+lazy import ccs_diffusion.cli.language as language
 lazy from ccs_diffusion.evaluation.evaluate import evaluate
 
 
 def run(args: Namespace) -> None:
     if not (edits := loading.edits(args, {"remove": args.files + args.remove, "replace": args.replace})):
         raise ValueError("There is nothing to evaluate. Give a concept file, as in `ccs evaluate dog.safetensors`.")
+    if loading.is_language(args):
+        return language.evaluate(args, edits)
     prompts = read_prompts(args.prompts, args.column, args.seed_column) if args.prompts else []
     wordings: dict[str, list[str]] = {}
     for name, _, word in (text.rpartition("=") for text in args.wording):

@@ -14,4 +14,6 @@ def run(args: Namespace) -> None:
     require_exportable(edit)
     loading.require_file_name(args.out, [args.file])
     args.model = args.model or edit.concept.model.name
+    if loading.is_language(args):
+        raise ValueError("Only an edit of a diffusion model can be exported. Apply this one with `edits=`.")
     print(f"{loading.pipeline(args).export_lora(edit, args.out, generation=generation(args))}\nWrote {args.out}")

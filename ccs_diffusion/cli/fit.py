@@ -7,6 +7,7 @@ from typing import Any
 from ccs_diffusion.cli import loading
 from ccs_diffusion.cli.arguments import generation
 from ccs_diffusion.concept import Concept
+from ccs_diffusion.language.texts import text_requests
 from ccs_diffusion.prompt_files import read_concepts, read_pairs, read_prompts
 from ccs_diffusion.request import requests
 
@@ -29,17 +30,17 @@ def run(args: Namespace) -> None:
     if (own := {key: x for key, x in own.items() if x}) and len(concepts) > 1:
         raise ValueError(f"`{min(own)}` is for one concept. Fit it alone, or use a column of --concepts.")
     concepts[0] |= own
-    requests(concepts, args.kind, args.keep)  # before the model is loaded
+    language = loading.is_language(args)
+    _ = text_requests(concepts) if language else requests(concepts, args.kind, args.keep)  # before the model is loaded
     inputs = [args.concepts, args.pairs, args.background, args.source, args.target]
     loading.require_file_name(args.out, list(filter(None, inputs)))
 
-    options = {
-        key: getattr(args, key) for key in ("orthogonalise", "orthogonality", "keep", "method", "rank", "gate", "seed")
-    }
-    options |= {"background": captions(args.background), "generation": generation(args)}
-    options |= {"loss": args.loss and dict(args.loss), "training": dict(args.train)}
-    fitted = loading.pipeline(args).fit_concepts(
-        concepts, args.kind, **{k: x for k, x in options.items() if x is not None}
+    options = {key: getattr(args, key) for key in ("orthogonalise", "orthogonality", "method", "rank", "gate", "seed")}
+    options |= {"background": captions(args.background), "loss": args.loss and dict(args.loss)}
+    options |= {} if language else {"kind": args.kind, "keep": args.keep, "generation": generation(args)}
+    model = loading.language_model(args) if language else loading.pipeline(args)
+    fitted = model.fit_concepts(
+        concepts, training=dict(args.train), **{k: x for k, x in options.items() if x is not None}
     )
     Concept.save_all(fitted, args.out)
     print(*(concept.summary() for concept in fitted), f"Wrote {args.out}", sep="\n\n")

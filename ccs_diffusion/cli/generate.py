@@ -9,6 +9,7 @@ from collections import Counter
 from ccs_diffusion.batches.plan import plan
 from ccs_diffusion.cli.arguments import generation
 from ccs_diffusion.prompt_files import read_prompts
+lazy import ccs_diffusion.cli.language as language
 lazy import ccs_diffusion.cli.loading as loading
 lazy from ccs_diffusion.batches.folder import records
 lazy from ccs_diffusion.batches.run import run_batch
@@ -18,16 +19,14 @@ def run(args: Namespace) -> None:
     prompts = args.texts + (read_prompts(args.prompts, args.column, args.seed_column) if args.prompts else [])
     if not prompts:
         raise ValueError("There are no prompts. Give them as arguments, or in a file with --prompts FILE.")
-    pictures, files = (
-        plan(prompts, generation(args), args.seed),
-        {"remove": args.remove, "add": args.add, "replace": args.replace},
-    )
+    files = {"remove": args.remove, "add": args.add, "replace": args.replace}
     if absent := [path for paths in files.values() for path in paths if not path.is_file()]:
         raise FileNotFoundError(f"There is no concept file at {absent[0]}. Check the path, or make one with `ccs fit`.")
     if args.dry_run:
-        sys.stdout.writelines(json.dumps(picture) + "\n" for picture in pictures)
+        sys.stdout.writelines(json.dumps(picture) + "\n" for picture in plan(prompts, generation(args), args.seed))
         return
-    del pictures
+    if loading.is_language(args):
+        return language.generate(args, [getattr(x, "text", x) for x in prompts], loading.edits(args, files))
 
     options = {"edits": loading.edits(args, files), "generation": generation(args), "seed": args.seed}
     try:

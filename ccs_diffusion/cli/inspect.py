@@ -11,6 +11,8 @@ from ccs_diffusion.diagnostics import overlap
 from ccs_diffusion.files import write_atomically
 lazy from ccs_diffusion.evaluation.plots import figure, rendered
 
+INTERFERENCE = "Interference: row's edit on column"
+
 
 def _print_concept(concept: Concept) -> None:
     print(concept.summary())
@@ -39,11 +41,11 @@ def run(args: Namespace) -> None:
             matrices["Overlap: mean squared cosine"] = overlap(concepts)
         except ValueError as error:
             print(f"No overlap can be given. {error}\n")
-    if args.model:
+    if args.model and loading.is_language(args):
+        matrices[INTERFERENCE] = loading.language_model(args).interference(concepts, seed=args.seed)
+    elif args.model:
         pipe, settings = loading.pipeline(args), concepts[0].settings["generation"] | generation(args)
-        matrices["Interference: row's edit on column"] = pipe.interference(
-            concepts, generation=settings, seed=args.seed
-        )
+        matrices[INTERFERENCE] = pipe.interference(concepts, generation=settings, seed=args.seed)
         for prompt in args.heat:
             noise = torch.Generator().manual_seed(args.seed)
             [image], [values] = pipe.heat_map(prompt, [c.remove() for c in concepts], generator=noise, **settings)

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,6 +14,13 @@ from ccs_diffusion.concept import Concept, Edit
 lazy from ccs_diffusion.batches.run import require_known
 lazy from ccs_diffusion.diffusion.pipeline import CCSPipeline
 lazy from ccs_diffusion.evaluation.clip import ClipScorer
+lazy from ccs_diffusion.language.model import CCSLanguageModel
+
+FOR_PICTURES = (
+    "steps", "guidance", "clip", "keep", "alias", "replace_with", "seed_column", "wording", "neighbour", "sweep",
+    "sweep_strength", "sweep_window", "heat",
+)  # fmt: skip
+FOR_TEXTS = ("chat", "classifier", "label", "neutral", "questions", "strengths")
 
 
 def device(args: Namespace) -> torch.device:
@@ -25,6 +33,25 @@ def device(args: Namespace) -> torch.device:
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"The device {args.device!r} cannot be used ({error}). Leave out --device.") from error
     return chosen
+
+
+def is_language(args: Namespace) -> bool:
+    """Whether --model is one of transformers'. Options for the other kind of model are refused."""
+    config = dict[str, object]()
+    with suppress(OSError):  # the loader of pipelines says what is wrong
+        config = {} if args.model == "demo" else transformers.PreTrainedConfig.get_config_dict(args.model)[0]
+    language = "model_type" in config
+    for name in FOR_PICTURES if language else FOR_TEXTS:
+        if getattr(args, name, None):
+            kind = "a language" if language else "not a language"
+            raise ValueError(f"--{name.replace('_', '-')} does not apply: {args.model} is {kind} model. Leave it out.")
+    return language
+
+
+def language_model(args: Namespace) -> CCSLanguageModel:
+    transformers.utils.logging.disable_progress_bar()
+    dtype = args.dtype or ("float32" if device(args).type == "cpu" else "bfloat16")
+    return CCSLanguageModel.from_pretrained(args.model, dtype=getattr(torch, dtype)).to(device(args))
 
 
 def pipeline(args: Namespace) -> CCSPipeline:

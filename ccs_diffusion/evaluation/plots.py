@@ -97,6 +97,24 @@ def contest(rows: Mapping[str, Mapping[str, float]], columns: Mapping[str, str])
     return page
 
 
+def curves(lines: Mapping[str, Sequence[tuple[float, float, float]]], unedited: float) -> Figure:
+    """A line per method, through its (strength, concept's rate, rise in perplexity)."""
+    page = Figure((7, 5), layout="constrained")
+    axes = page.subplots()
+    for method, points in lines.items():
+        [line] = axes.plot(
+            *zip((0, unedited), *((rise, rate) for _, rate, rise in points), strict=True), "o-", label=method
+        )
+        for strength, rate, rise in points:
+            axes.annotate(f"{strength:g}", (rise, rate), (4, 4), textcoords="offset points", color=line.get_color())
+    axes.set_xscale("symlog", linthresh=0.01)
+    axes.set(xlabel="rise in neutral perplexity", ylabel="continuations with the concept", ylim=(0, None))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:.0%}")
+    axes.legend(fontsize="small")
+    return page
+
+
 def rendered(page: Figure, kind: str = "png") -> bytes:
     page.savefig(buffer := io.BytesIO(), format=kind)
     return buffer.getvalue()

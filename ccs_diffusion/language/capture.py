@@ -20,7 +20,6 @@ from ccs_diffusion.language.decoder import PREDICTED, Decoder
 from ccs_diffusion.language.tokens import Tokens, encode, shared
 
 MOST_ROWS, TOKENS = 64, 4096  # of a batch
-TAIL = "alt"
 
 
 class TextStep(Step):
@@ -46,9 +45,8 @@ class TextCapture(Capture):
         return (Tokens.of(rows, self.device) for rows in self._batches(captions))
 
     def _paired(self, rows: list[list[int]]) -> Tokens:
-        """Either side writes the continuation in turn. Until the two texts part, their tokens are the same."""
-        writers = [rows[i + {"alt": i // 2 % 2, "with": 0, "without": 1}[TAIL]] for i in range(0, len(rows), 2)]
-        tails = self.decoder.continued(writers, PREDICTED, self.generator)
+        """The continuation is written without the concept, like an edited one. A shared beginning does not count."""
+        tails = self.decoder.continued(rows[WITHOUT], PREDICTED, self.generator)
         start = [shared(row, rows[i ^ 1]) for i, row in enumerate(rows)]
         return Tokens.of([row + tails[i // 2] for i, row in enumerate(rows)], self.device, start, PREDICTED)
 

@@ -37,7 +37,8 @@ def perplexity(sums: Tensor, counts: Tensor, minus: float = 0.0) -> Estimate | N
         return None
     value = float(sums.sum() / counts.sum())
     half = Z * float((sums - value * counts).norm() / counts.sum())
-    return Estimate(*(math.exp(min(value + x, 700)) - minus for x in (0, -half, half)), len(sums))  # type: ignore[call-arg]
+    value, low, high = (math.exp(min(value + x, 700)) - minus for x in (0, -half, half))
+    return Estimate(value, low, high, len(sums))
 
 
 def cell(x: Estimate | None, form: str) -> str:

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ccs_diffusion.concept import Concept, Edit, listed, some
 from ccs_diffusion.core.orthogonalise import Scheme
 from ccs_diffusion.fitting.fit import ORTHOGONALITY
+from ccs_diffusion.fitting.identity import corners
 from ccs_diffusion.fitting.interference import interference
 from ccs_diffusion.fitting.losses import LossSpec
 from ccs_diffusion.fitting.recipe import Recipe
@@ -23,6 +24,7 @@ from ccs_diffusion.language.fit import TextFitter
 from ccs_diffusion.language.steering import editing
 from ccs_diffusion.language.texts import text_requests
 from ccs_diffusion.language.tokens import Chat, encode, padded
+from ccs_diffusion.storage import checksum
 from ccs_diffusion.templates import Pair
 
 HUB = ("cache_dir", "local_files_only", "token", "force_download", "revision", "subfolder", "trust_remote_code")
@@ -97,6 +99,12 @@ class CCSLanguageModel:
         self.decoder.identity.check(concepts := some(concepts))
         with self._probing():
             return interference(TextCapture(self.decoder, seed), concepts, seed)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Plain data that differs between models that would write other texts, wherever they were loaded from."""
+        weights = corners([p for p in self.model.parameters() if p.ndim > 1])
+        settings = {k: repr(x) for k, x in self.model.generation_config.to_diff_dict().items() if "version" not in k}
+        return {"dtype": str(self.model.dtype), "checksum": checksum([weights, sorted(settings.items())])}
 
     @contextmanager
     def editing(self, edits: Edit | Iterable[Edit] | None) -> Iterator[Any]:
