@@ -26,5 +26,5 @@ def train_baseline(sample: Sample, recipe: Recipe, neutral: list[str], start: St
         return tune(task, model, sample, recipe.losses | penalty, recipe.training, recipe.seed)
 
     losses = train(model := start(tokens, train))
-    move = map_tensors(lambda x: x.detach().float().cpu().clone(), model())
+    move = map_tensors(lambda x: x.detach().float().cpu().contiguous().clone(), model())
     return measured(sample.capture.network, move, sample.trials, losses)

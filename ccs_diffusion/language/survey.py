@@ -1,7 +1,9 @@
-"""Takes a language model's background: passages, and what the model itself writes after their first words."""
+"""Takes a language model's background: passages, their sentences, and what it writes after their first words."""
 
 import hashlib
+import re
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from tqdm.auto import tqdm
@@ -17,6 +19,7 @@ from ccs_diffusion.language.tokens import Tokens
 TOKENS = 2**15  # about how many a site's moments come from
 OPENING, WRITTEN = 5, 24  # tokens. Without the model's own writing, a gate takes much of it for the concept
 CONTINUED = 256  # the most passages that are continued
+SENTENCES, BEGINNING, WEIGHT = 512, 10, 4  # without many short texts, a gate takes any text's start for a pair
 
 
 def _key(capture: TextCapture, background: Sequence[str], seed: int) -> str:
@@ -31,11 +34,13 @@ def _key(capture: TextCapture, background: Sequence[str], seed: int) -> str:
 
 
 def _take(capture: TextCapture, background: Sequence[str], key: str) -> Survey:
-    rows = len(background) + min(len(background), CONTINUED)
+    sentences = [x for text in background for x in re.split(r"(?<=[.!?])\s+", text) if len(x.split()) > 2][:SENTENCES]
+    rows = len(background) + min(len(background), CONTINUED) + len(sentences)
     fitters = {site: BackgroundFitter(rows) for site in capture.decoder.sites}
 
-    def measure(site: str, seen: Activations, current: Pass) -> None:
-        fitters[site].update(capture.sample(site, seen, current, max(TOKENS // rows, 1)), current.band)
+    def measure(site: str, seen: Activations, current: Pass, times: int = 1) -> None:
+        some = capture.sample(site, seen, current, max(TOKENS // rows, 1))
+        fitters[site].update(some.at((slice(None), list(range(some.output.shape[1])) * times)), current.band)
 
     order = torch.randperm(len(background), generator=capture.generator).tolist()
     for i, (current, _) in enumerate(capture.run([background[i] for i in order], measure)):
@@ -43,6 +48,10 @@ def _take(capture: TextCapture, background: Sequence[str], key: str) -> Survey:
             begun = [row[:OPENING] for row in current.call.lists()]
             written = capture.decoder.continued(begun, WRITTEN, capture.generator)
             capture.show(Tokens.of([a + b for a, b in zip(begun, written, strict=True)], capture.device), (), measure)
+    for call in capture.calls(sentences):
+        capture.show(
+            Tokens.of([x[:BEGINNING] for x in call.lists()], capture.device), (), partial(measure, times=WEIGHT)
+        )
     return Survey(key, {site: fitter.result() for site, fitter in fitters.items()})
 
 
