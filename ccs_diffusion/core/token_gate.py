@@ -9,8 +9,8 @@ from ccs_diffusion.core.background import Whitening
 from ccs_diffusion.core.moments import shrink
 
 SHRINKAGE = 0.5
-PAIRS = 1 / 3  # their share of the pooled covariance
-SHUT, OPEN = 0.15, 0.8  # scores, where the background's mean has 0 and the pairs' has 1
+PAIRS = 0.25  # their share of the pooled covariance
+SHUT, OPEN = 0.2, 0.7  # scores, where the background's mean has 0 and the pairs' has 1
 
 
 @dataclass(frozen=True)
