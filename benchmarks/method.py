@@ -44,9 +44,10 @@ def adding(bench: Bench) -> Rows:
     """Into prompts that have room for it: no style yet, or at most one object."""
     for name in ("dog", "horse", "car", "apple", "Van Gogh", "mosaic", "pencil sketch", "pop art"):
         trials = showing(name, bench.count, bench.seed)
-        after = bench.call([trial.without(name) for trial in trials], [bench.fit(name).add()]).images
+        after = bench.call([trial.without(name) for trial in trials], edits := [bench.fit(name).add()]).images
         row = {"shown %": bench.shown(after, name), "shown, and the rest right %": bench.right(after, trials)}
-        yield name, row | {"named in the prompt, right %": bench.right(bench.unedited(trials), trials)}
+        row["named in the prompt, right %"] = bench.right(bench.unedited(trials), trials)
+        yield name, row | {"named and added, right %": bench.right(bench.call(trials, edits).images, trials)}
 
 
 def replacing(bench: Bench) -> Rows:

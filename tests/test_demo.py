@@ -1,8 +1,11 @@
 """Effect on the trained demo model, read by the exact judge against an unedited control."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from benchmarks.bench import distance
 from benchmarks.world.trials import lacking, look_alikes, odd_prompts, showing
 from ccs_diffusion import demo as embedded
 
@@ -102,3 +105,20 @@ def test_a_clip_reward_trains(demo):
         "dog", pairs=pairs, method="adapter", loss="clip", training=training, progress=False
     ).checks
     assert checks.loss_after < checks.loss_before
+
+
+def test_adding_what_the_prompt_already_has_does_not_double_it(demo, gogh):
+    prompts = ["a beach, by Van Gogh", "a car in the snow, by Van Gogh"]
+    plain, added = (draw(demo, prompts, edits) for edits in ([], [gogh.add()]))
+    doubled = draw(demo, prompts, [replace(gogh, gate=None).add()])
+    assert distance(added.images, plain.images) < distance(doubled.images, plain.images) / 2
+    assert [len(gates) for gates in added.gates] == [1, 1]
+
+
+def test_a_replacement_takes_the_objects_place(demo, judge):
+    horse = demo.fit_concept("horse", replace_with="bicycle", progress=False)
+    prompts = ["a horse on a beach", "a horse in the snow", "a horse in a city", "a horse"] * 2
+    before, after = (draw(demo, prompts, edits).images for edits in ([], [horse.replace()]))
+    assert not any("horse" in scene for scene in judge.read(after))
+    places = zip(judge.places(before, "horse"), judge.places(after, "bicycle"), strict=True)
+    assert sum(bool(was & now) for was, now in places) >= 7

@@ -228,7 +228,7 @@ class CCSPipeline(DiffusionPipeline):
             with self._lock:
                 output = self._stock.__call__(self, *args, **kwargs)
         if not isinstance(output, tuple):
-            output.gates = steering.readings if edits else [[] for _ in output.images]
+            output.gates = [row[: len(edits)] for row in steering.readings] if edits else [[] for _ in output.images]
         return output
 
     @contextmanager

@@ -1,4 +1,10 @@
-"""Puts a replacement where the object was: the layout forms unedited, and the removal shows where the object is."""
+"""Makes room for what an edit puts in.
+
+A replacement goes where the object was: the layout forms unedited, and the removal shows where the object is.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,6 +17,15 @@ from ccs_diffusion.diffusion.schedule import Schedule
 LAYOUT = 0.2  # the share of a typical generation that decides where things go
 GAIN = 2.5  # the replacement has to be drawn over an object that has begun to form
 SHARPNESS = 2
+
+
+def clearing(edits: Sequence[Edit]) -> Iterator[Edit]:
+    """A gated removal beside each adding, so that a prompt that already has the concept does not get it twice."""
+    removed = {e.concept.name for e in edits if e.action != "add"}
+    for e in edits:
+        if e.action == "add" and e.concept.gate and e.concept.name not in removed:
+            strength = torch.tensor(e.strength).clamp(0, 1).mean().item()
+            yield replace(e, action="remove", strength=strength, gate=True)
 
 
 def in_place(e: Edit) -> bool:

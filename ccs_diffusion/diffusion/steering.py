@@ -18,7 +18,7 @@ from ccs_diffusion.core.steers import Steer
 from ccs_diffusion.core.trees import moved
 from ccs_diffusion.diffusion.calls import Call
 from ccs_diffusion.diffusion.denoiser import Denoiser, is_image
-from ccs_diffusion.diffusion.placing import Placed, in_place, layout_level
+from ccs_diffusion.diffusion.placing import Placed, clearing, in_place, layout_level
 from ccs_diffusion.diffusion.reweighting import Reweighting
 
 EDGE = 1e-5  # a window takes in a level that rounding puts just outside it
@@ -59,7 +59,7 @@ class Steering:
 
     def __init__(self, pipe: Any, denoiser: Denoiser, edits: Sequence[Edit], pictures: int) -> None:
         self.denoiser, self.schedule, self.scheduler = denoiser, denoiser.schedule, pipe.scheduler
-        self.edits, self.pictures = edits, pictures
+        self.edits, self.pictures = [*edits, *clearing(edits)], pictures
         self.windows = torch.empty(0)  # [edits, 2], set once the scheduler has its timesteps
         self.partial = any(e.window or e.timesteps or in_place(e) for e in edits)
         self.readings: list[list[GateReading]] = []  # empty until the gates have decided
