@@ -48,7 +48,7 @@ READINGS: dict[str, Callable[[str, Sequence[str]], int]] = {
 
 
 def _text(value: Any) -> str:
-    return str(value).strip() if isinstance(value, str | int | float) else ""
+    return str(value).replace("\N{NO-BREAK SPACE}", " ").strip() if isinstance(value, str | int | float) else ""
 
 
 def _listed(cell: Any) -> list[Any]:

@@ -15,8 +15,7 @@ from ccs_diffusion.core.sites import Activations
 from ccs_diffusion.diffusion.schedule import Schedule
 
 LAYOUT = 0.2  # the share of a typical generation that decides where things go
-GAIN = 2.5  # the replacement has to be drawn over an object that has begun to form
-SHARPNESS = 2
+GAIN = 2.0  # the replacement has to be drawn over an object that has begun to form
 
 
 def clearing(edits: Sequence[Edit]) -> Iterator[Edit]:
@@ -48,6 +47,6 @@ class Placed:
     def __call__(self, rows: slice, band: Tensor, strengths: Tensor, seen: Activations) -> Tensor:
         seen = seen.at(rows)
         size = self.removal.change(seen, band, strengths).norm(dim=2, keepdim=True)
-        now = GAIN * (size / size.amax(1, keepdim=True).clamp(min=1e-20)) ** SHARPNESS
+        now = GAIN * size / size.amax(1, keepdim=True).clamp(min=1e-20)
         self.where = torch.where(self.where.any(1, keepdim=True), self.where, now)
         return self.where * self.adding.change(seen, band, strengths)
