@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from huggingface_hub import constants as hub
 from hypothesis import settings
 
 from benchmarks.world.judge import Judge
@@ -11,6 +12,10 @@ from tests import tiny
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers, and the programs that they start, share the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+# httpcore2 2.19 overflows on a timeout of more than 24 days, which is how some machines say "no limit".
+hub.HF_HUB_ETAG_TIMEOUT = min(hub.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(hub.HF_HUB_ETAG_TIMEOUT)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -190,7 +190,7 @@ def test_the_stock_loader_reproduces_an_exported_edit(family, tmp_path):
         denoiser, call = looking.denoiser, looking.first
         plain, wanted = (denoiser.predict(call, denoiser.taps(call, Move(x))) for x in ({}, convert(looking, edit)[0]))
         pipe.load_lora_weights(tmp_path, weight_name="lora.safetensors")
-        assert (denoiser.clean(call) - wanted).norm() < 0.02 * (plain - wanted).norm()
+        assert (denoiser.output(call) - wanted).norm() < 0.02 * (plain - wanted).norm()
 
 
 def test_text_tokens_align_around_the_concept():
@@ -216,7 +216,7 @@ def test_a_flow_models_predicted_picture_is_its_one_step_result(family):
     def both(call, run):
         if not clean:
             clean.append(None)
-            clean[0] = denoiser.clean(call)
+            clean[0] = denoiser.output(call)
         return run(call)
 
     stepped, step = [], pipe.scheduler.step
