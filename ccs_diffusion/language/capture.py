@@ -48,7 +48,7 @@ class TextCapture(Capture):
         """The continuation is written without the concept, like an edited one. A shared beginning does not count."""
         tails = self.decoder.continued(rows[WITHOUT], PREDICTED, self.generator)
         start = [shared(row, rows[i ^ 1]) for i, row in enumerate(rows)]
-        return Tokens.of([row + tails[i // 2] for i, row in enumerate(rows)], self.device, start, PREDICTED)
+        return Tokens.of([row + tails[i // 2] for i, row in enumerate(rows)], self.device, start)
 
     def show(self, call: Tokens, captions: Sequence[str], observe: Observer | None) -> Pass:
         current = Pass(call, captions, self.decoder.band(call), True, list(range(len(call))))

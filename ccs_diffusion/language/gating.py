@@ -1,4 +1,4 @@
-"""Fits a concept's gate on the tokens of its pairs, from both sides: it marks where the concept is at stake."""
+"""Fits a concept's gate on both sides of its pairs and their continuations: it marks where the concept is at stake."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -25,10 +25,10 @@ class TextGateFitter:
         self.tokens: dict[str, dict[str, Tensor]] = {site: {} for site in capture.decoder.sites}  # and by text
 
     def observe(self, site: str, seen: Activations, current: Pass) -> None:
-        usable, ends = self.capture.usable(site, seen.output, current.call), current.call.lengths - current.call.tail
-        for row, (text, end) in enumerate(zip(current.captions, ends.tolist(), strict=True)):
+        usable = self.capture.usable(site, seen.output, current.call)
+        for row, text in enumerate(current.captions):
             if text in self.texts:
-                self.tokens[site][text] = seen.output[row, :end][usable[row, :end]][-TOKENS:].float().cpu()
+                self.tokens[site][text] = seen.output[row, usable[row]][-TOKENS:].float().cpu()
 
     def _gate(self, pairs: Sequence[Pair], survey: Survey) -> TokenGate:
         found = {
@@ -39,8 +39,8 @@ class TextGateFitter:
 
     def result(self, survey: Survey) -> Gating:
         """A held-out text is a hit if the gate is half open at one of its tokens. False alarms count tokens."""
-        seen = next(iter(self.tokens.values()))
-        for _ in self.capture.run([text for text in self.texts if text not in seen], self.observe):
+        lacking = [] if any(self.tokens.values()) else list(chain(*self.pairs))  # a closed form runs no pairs
+        for _ in self.capture.run(lacking, self.observe, paired=True):
             pass
         fitted, checked = split(self.pairs)
         gate = self._gate(fitted, survey)

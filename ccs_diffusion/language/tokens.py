@@ -45,12 +45,11 @@ class Tokens:
     ids: Tensor  # [rows, length]
     mask: Tensor
     start: Tensor  # [rows]: where the tokens that count begin. The first token never does
-    tail: int = 0  # how many tokens at the end of each row the model wrote itself
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[int]], device: torch.device, start: Sequence[int] = (), tail: int = 0) -> Self:
+    def of(cls, rows: Sequence[Sequence[int]], device: torch.device, start: Sequence[int] = ()) -> Self:
         starts = torch.tensor(start or [1] * len(rows), device=device).clamp(min=1)
-        return cls(*padded(rows, 0, "right", device), starts, tail)
+        return cls(*padded(rows, 0, "right", device), starts)
 
     def __len__(self) -> int:
         return len(self.ids)
