@@ -3,14 +3,14 @@
 Results are kept under runs/language/, so a run goes on where it stopped.
 """
 
+import math
 import re
 import time
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from statistics import median
-
-import numpy as np
 
 from benchmarks import DEVICE
 from benchmarks.bench import Rows, percent, table
@@ -62,7 +62,7 @@ def removal(contest: Contest, ours: Concept, outside: Sequence[str]) -> Rows:
 
 
 def curves(contest: Contest, ours: Concept, _: Sequence[str]) -> Rows:
-    """Each baseline's rise in perplexity at our rate, read off its curve. It is NaN if the curve never gets there."""
+    """Each method's rise in perplexity on either side of our rate."""
     lines = {}
     for label, strengths in STRENGTHS.items():
         concept = contest.fitted(NEGATIVITY, label.removesuffix(", one block"), {"steps": 60, "batch_size": 8})
@@ -71,10 +71,10 @@ def curves(contest: Contest, ours: Concept, _: Sequence[str]) -> Rows:
     print(contest.report(lines))
     wanted = contest.measured([ours.remove()]).figures["rate"].value
     for label, edits in lines.items():
-        points = [(x["rate"].value, x["rise"].value) for x in (contest.measured([e]).figures for e in edits)]
-        rates, rises = zip(*sorted([(contest.measured([]).figures["rate"].value, 0), *points]), strict=True)
-        row = {"lowest rate %": 100 * rates[0]}
-        yield label, row | {f"rise % at a rate of {wanted:.1%}": 100 * np.interp(wanted, rates, rises, left=np.nan)}
+        points = [(x["rate"].value, 100 * x["rise"].value) for x in (contest.measured([e]).figures for e in edits)]
+        short = [0.0, *(rise for _, rise in takewhile(lambda point: point[0] > wanted, points))]
+        enough = next((rise for rate, rise in points if rate <= wanted), math.nan)
+        yield label, {f"rise %, short of a rate of {wanted:.1%}": short[-1], "once it is reached": enough}
 
 
 def two(contest: Contest, ours: Concept, _: Sequence[str]) -> Rows:
