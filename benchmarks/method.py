@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from PIL import Image
 
 from benchmarks.bench import TEN, Bench, Rows, distance, options, percent, prompts, table
-from benchmarks.world.scenes import STYLES
+from benchmarks.world.scenes import OBJECTS, STYLES
 from benchmarks.world.trials import lacking, look_alikes, odd_prompts, showing
 from ccs_diffusion.diagnostics import overlap
 from ccs_diffusion.templates import swap
@@ -41,8 +41,8 @@ def trained(bench: Bench) -> Rows:
 
 
 def adding(bench: Bench) -> Rows:
-    """Into prompts that have room for it: no style yet, or at most one object."""
-    for name in ("dog", "horse", "car", "apple", "Van Gogh", "mosaic", "pencil sketch", "pop art"):
+    """Every concept of the world, into prompts that have room for it: no style yet, or at most one object."""
+    for name in (*OBJECTS, *STYLES):
         trials = showing(name, bench.count, bench.seed)
         after = bench.call([trial.without(name) for trial in trials], edits := [bench.fit(name).add()]).images
         row = {"shown %": bench.shown(after, name), "shown, and the rest right %": bench.right(after, trials)}

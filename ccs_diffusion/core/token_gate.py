@@ -10,7 +10,7 @@ from ccs_diffusion.core.moments import shrink
 
 SHRINKAGE = 0.5
 PAIRS = 0.25  # their share of the pooled covariance
-SHUT, OPEN = 0.45, 0.8  # scores, where the background's mean has 0 and the pairs' has 1
+SHUT, OPEN = 0.4, 0.7  # scores, where the background's mean has 0 and the pairs' has 1
 
 
 @dataclass(frozen=True)

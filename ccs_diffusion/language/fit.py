@@ -29,7 +29,7 @@ from ccs_diffusion.templates import Pair
 
 TEXT_METHODS = [name for name, m in METHODS.items() if m.ours or name in (*SOLVERS, "lineas", "loreft")]
 SUMMED = ("actadd", "caa", "iti-c")  # each site's shift stays in the residual stream, so they share one between them
-LEAN = 4.0  # mean differences, over all sites together
+LEAN = 5.0  # mean differences, over all sites together
 
 
 class TextFitter(Fitter):
