@@ -1,6 +1,7 @@
 """Effect on the trained demo model, read by the exact judge against an unedited control."""
 
 from dataclasses import replace
+from operator import and_
 
 import pytest
 import torch
@@ -117,8 +118,12 @@ def test_adding_what_the_prompt_already_has_does_not_double_it(demo, gogh):
 
 def test_a_replacement_takes_the_objects_place(demo, judge):
     horse = demo.fit_concept("horse", replace_with="bicycle", progress=False)
-    prompts = ["a horse on a beach", "a horse in the snow", "a horse in a city", "a horse"] * 2
+    prompts = ["a horse on a beach", "a horse in the snow", "a horse in a city", "a horse"] * 4
     before, after = (draw(demo, prompts, edits).images for edits in ([], [horse.replace()]))
-    assert not any("horse" in scene for scene in judge.read(after))
-    places = zip(judge.places(before, "horse"), judge.places(after, "bicycle"), strict=True)
-    assert sum(bool(was & now) for was, now in places) >= 7
+    reworded = draw(demo, [prompt.replace("horse", "bicycle") for prompt in prompts]).images
+
+    def in_place(images):
+        return sum(map(bool, map(and_, judge.places(before, "horse"), judge.places(images, "bicycle"), strict=True)))
+
+    assert all("bicycle" in scene and "horse" not in scene for scene in judge.read(after))
+    assert in_place(after) >= max(11, in_place(reworded) + 3)

@@ -83,7 +83,7 @@ class Exam:
             raise ValueError(
                 "`prompts` and `neutral` each need a text. Give some, or leave them out for the shipped ones."
             )
-        if self.generation.get("num_return_sequences", 1) != 1 or self.generation.get("return_dict_in_generate"):
+        if self.generation.get("num_return_sequences", 1) != 1:
             raise ValueError("An evaluation takes one continuation of each prompt. For more, repeat the prompts.")
         self.unedited, self.counts = surprise(self.lm.decoder, [("", text) for text in self.neutral])
 

@@ -147,10 +147,11 @@ class CCSLanguageModel:
         """Continuations of `size` prompts at a time. The batch that starts at prompt i has the seed `seed + i`."""
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"`batch_size` must be a whole number from 1 up, not {size!r}.")
+        settings = dict(generation) | {"return_dict_in_generate": False}
         for start in range(0, len(prompts), size):
             with self._lock, torch.random.fork_rng(range(torch.accelerator.device_count())):
                 torch.manual_seed(seed + start)
-                texts = self.generate(prompts[start : start + size], edits=edits, **generation)
+                texts = self.generate(prompts[start : start + size], edits=edits, **settings)
             yield texts
 
     @contextmanager
