@@ -221,14 +221,14 @@ class CCSPipeline(DiffusionPipeline):
     def _generate(self, edits: Edit | Iterable[Edit] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if "edit" in kwargs:  # the stock call would swallow it, and return unedited pictures
             raise TypeError("`edit` is not an argument. Write `edits=[...]`.")
-        if edits := listed(edits):
-            with self._steered(Steering, edits, args, kwargs) as steering:
+        if asked := listed(edits):
+            with self._steered(Steering, asked, args, kwargs) as steering:
                 output = self._stock.__call__(self, *args, **kwargs)
         else:
             with self._lock:
                 output = self._stock.__call__(self, *args, **kwargs)
         if not isinstance(output, tuple):
-            output.gates = [row[: len(edits)] for row in steering.readings] if edits else [[] for _ in output.images]
+            output.gates = [row[: len(asked)] for row in steering.readings] if asked else [[] for _ in output.images]
         return output
 
     @contextmanager
