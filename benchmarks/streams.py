@@ -4,15 +4,21 @@ from statistics import fmean
 
 from benchmarks.bench import Bench, Rows, distance, options, table
 from benchmarks.world.trials import showing
-from ccs_diffusion.diffusion.calls import POOLED
-from ccs_diffusion.diffusion.denoiser import TEXT
+from ccs_diffusion.diffusion.calls import INPUT, POOLED, TEXT
 
 NAMES = ("dog", "car", "Van Gogh", "mosaic")
-CHOICES = ("image text pooled", "image text", "image pooled", "text pooled", "image", "text", "pooled")
+CHOICES = (
+    "input image text pooled",
+    "image text pooled",
+    "input text pooled",
+    "input image pooled",
+    "input image text",
+    "input pooled",
+)
 
 
 def stream(site: str) -> str:
-    return "pooled" if site == POOLED else "text" if site.endswith(TEXT) else "image"
+    return {POOLED: "pooled", INPUT: "input"}.get(site, "text" if site.endswith(TEXT) else "image")
 
 
 def ablation(bench: Bench) -> Rows:
@@ -22,13 +28,15 @@ def ablation(bench: Bench) -> Rows:
         for concept in concepts:
             name, trials = concept.name, showing(concept.name, bench.count, bench.seed)
             rests, blocks = [t.without(name) for t in trials], [s for s in concept.sites if stream(s) in choice]
-            after, wanted = bench.call(trials, [concept.remove(blocks=blocks)]).images, bench.unedited(rests)
+            edits, reworded = [concept.remove(blocks=blocks)], showing(name, bench.count, bench.seed, reworded=True)
+            after, wanted = bench.call(trials, edits).images, bench.unedited(rests)
             rows.append(
                 {
                     "remains %": bench.shown(after, name),
                     "rest right %": bench.right(after, rests, but=name),
                     "without it, right %": bench.right(wanted, rests),
                     "distance": distance(after, wanted),
+                    "reworded: remains %": bench.shown(bench.call(reworded, edits).images, name),
                 }
             )
         yield choice.replace(" ", " + "), {key: fmean(row[key] for row in rows) for key in rows[0]}

@@ -248,10 +248,10 @@ class Edit:
         if blocks is not None:
             blocks = (blocks,) if isinstance(blocks, str) else tuple(blocks)
             for block in blocks or [blocks]:
-                if not any(_in_block(site, block) for site in concept.sites):
+                if not any(_in_block(site, block) for site in concept.moves[MOVES[action][-1]].sites):
                     raise ValueError(
-                        f"{block!r} in `blocks` matches no site of {concept.name!r}. Give names from `concept.sites`, "
-                        f"such as {concept.sites[-1]!r}, or their beginnings."
+                        f"{block!r} in `blocks` matches no site of {concept.name!r} where `{action}()` acts. Give "
+                        f"names from `concept.sites`, such as {concept.sites[-1]!r}, or their beginnings."
                     )
         if gate and not concept.gate:
             raise ValueError(f"{concept.label} was fitted with `gate=False`, and has no gate. Fit it again with one.")
@@ -280,7 +280,7 @@ class Edit:
         """By site, the map of each of its moves at full scale."""
         moves = [(move.on(device), moved(self.knobs(move), device)) for move in self.moves]
         sites = filter(self.acts_at, self.moves[0].maps)
-        return {site: [move.maps[site].scaled(knobs) for move, knobs in moves] for site in sites}
+        return {site: [move.maps[site].scaled(knobs) for move, knobs in moves if site in move.maps] for site in sites}
 
     def steers(self, device: torch.device) -> dict[str, tuple[Steer, Tensor]]:
         """By site, a baseline's edit and its strength."""

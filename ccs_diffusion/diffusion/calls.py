@@ -6,12 +6,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ccs_diffusion.core.sites import Activations, Tap
 from ccs_diffusion.core.trees import moved
 from ccs_diffusion.diffusion.families import Family, Key
 
 POOLED = "pooled_text"  # the site of a family's pooled text, which has one token
+TEXT = ":text"  # an attention module's name is its image stream's site, and with this ending its text stream's
+INPUT = f"input{TEXT}"  # in joint attention, the site of the text stream as it enters the denoiser
 Z_PATCH, Z_MULTIPLE = 4, 32  # Z-Image's latent positions per token, and what it pads their number to a multiple of
 
 
@@ -103,16 +106,23 @@ class Call:
         """Where one stream ends in a block that has both in one sequence, and whether that one is the text."""
         if isinstance(self.given, list):
             return -(-self.given[0][0].numel() // (Z_PATCH * Z_MULTIPLE)) * Z_MULTIPLE, False
-        return self.arguments["encoder_hidden_states"].shape[1], True
+        return self.arguments[self.family.text].shape[1], True
 
-    def pooled_through(self, taps: Mapping[str, Tap]) -> Self:
-        """Pass the pooled text, which bypasses attention, through its tap, as a site with one token."""
+    def through(self, taps: Mapping[str, Tap]) -> Self:
+        """Pass the sites that are among the arguments through their taps."""
 
-        def visit(value: Any, keys: tuple[str, ...]) -> Any:
+        def visit(value: Any, keys: tuple[Key, ...], tap: Tap) -> Any:
             if keys:
-                return value | {keys[0]: visit(value[keys[0]], keys[1:])}
-            token = value[:, None].clone()  # a tap may write to it, and the pipeline reuses it at every step
+                return value | {keys[0]: visit(value[keys[0]], keys[1:], tap)}
+            if isinstance(value, list):
+                rows = visit(pad_sequence(value, batch_first=True), (), tap)
+                return [row[: len(own)] for row, own in zip(rows, value, strict=True)]
+            # A tap may write to the tokens, and the pipeline reuses them at every step.
+            tokens = value.reshape(len(value), -1, value.shape[-1]).clone()
             with torch.autocast(value.device.type, enabled=False):
-                return taps[POOLED](Activations(token, token, token))[:, 0]
+                return tap(Activations(tokens, tokens, tokens)).reshape_as(value)
 
-        return replace(self, arguments=visit(self.arguments, self.family.pooled)) if POOLED in taps else self
+        arguments = self.arguments
+        for site, keys in ((POOLED, self.family.pooled), (INPUT, (self.family.text,))):
+            arguments = visit(arguments, keys, taps[site]) if site in taps else arguments
+        return replace(self, arguments=arguments)

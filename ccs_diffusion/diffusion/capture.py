@@ -12,8 +12,7 @@ from ccs_diffusion.core.moments import clip_outliers
 from ccs_diffusion.core.sites import Activations
 from ccs_diffusion.core.tokens import Packed
 from ccs_diffusion.core.trees import moved
-from ccs_diffusion.diffusion.calls import Call
-from ccs_diffusion.diffusion.denoiser import TEXT
+from ccs_diffusion.diffusion.calls import INPUT, TEXT, Call
 from ccs_diffusion.diffusion.probe import Probe
 from ccs_diffusion.diffusion.steps import PictureStep
 from ccs_diffusion.fitting import capture
@@ -118,7 +117,7 @@ def _tap(observe: Observer | None, current: Pass, site: str, seen: Activations) 
     if observe:
         observe(site, seen, current)
     rows, length = seen.output.shape[:2]
-    if len(current.free) == rows:
+    if len(current.free) == rows or site == INPUT:  # the later sites must learn the concept too, for its other names
         return seen.output
     if not site.endswith(TEXT):
         return seen.output[moved(torch.tensor(current.leader), seen.output.device)]

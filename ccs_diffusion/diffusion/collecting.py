@@ -13,7 +13,7 @@ from ccs_diffusion.baselines.uce import Uce
 from ccs_diffusion.core.maps import BANDS, Move
 from ccs_diffusion.core.sites import Activations, on_rows
 from ccs_diffusion.core.steers import Delta, Steer
-from ccs_diffusion.diffusion.calls import Call
+from ccs_diffusion.diffusion.calls import INPUT, Call
 from ccs_diffusion.diffusion.probe import Probe
 from ccs_diffusion.fitting.alignment import twin_tokens
 from ccs_diffusion.templates import Pair
@@ -25,7 +25,7 @@ TEXT_LAYERS = ("attn2.to_k", "attn2.to_v"), ("context_embedder", "txt_in", "cap_
 def generated_means(probe: Probe, seed: int, captions: Sequence[str], steers: Mapping[str, Steer]) -> dict[str, Means]:
     """From a whole generation of each caption. Caption i always has the same noise."""
     denoiser, bands = probe.denoiser, []
-    means: dict[str, list[Tensor]] = {site: [] for site in denoiser.sites}  # a [rows, d] per step
+    means: dict[str, list[Tensor]] = {site: [] for site in denoiser.sites if site != INPUT}  # a [rows, d] per step
 
     def handle(pictures: int, call: Call, run: Callable[[Call], Any]) -> Any:
         rows = call.prompted(pictures)
@@ -58,7 +58,7 @@ def generated_means(probe: Probe, seed: int, captions: Sequence[str], steers: Ma
 def _text(probe: Probe, call: Call) -> list[Tensor]:
     """Each row's tokens as the layers that UCE edits take them."""
     layers = dict(getattr(probe.denoiser.module, "_orig_mod", probe.denoiser.module).named_modules())
-    rows = list(call.arguments[2] if isinstance(call.given, list) else call.arguments["encoder_hidden_states"])
+    rows = list(call.arguments[probe.family.text])
     for name in BEFORE_TEXT:
         rows = list(map(layers[name], rows)) if name in layers else rows
     return rows

@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 
 from ccs_diffusion.core.sites import Tap
-from ccs_diffusion.diffusion.calls import POOLED, Call
+from ccs_diffusion.diffusion.calls import INPUT, POOLED, TEXT, Call
 from ccs_diffusion.diffusion.families import Family
 from ccs_diffusion.diffusion.processors import tapped
 from ccs_diffusion.diffusion.schedule import Schedule
 from ccs_diffusion.fitting.network import Network
 
 type Handler = Callable[[Call, Callable[[Call], Any]], Any]
-
-TEXT = ":text"  # an attention module's name is its image stream's site, and with this ending its text stream's
 
 
 def is_image(site: str) -> bool:
@@ -39,7 +37,7 @@ class Denoiser(Network):
                 f"Call `pipe.{family.denoiser}.disable_cache()` first."
             )
         self.attentions = attentions(self.module, family)
-        self.sites = [POOLED] * bool(family.pooled)
+        self.sites = [POOLED] * bool(family.pooled) + [INPUT] * bool(family.stream)
         for name in self.attentions:  # nothing reads the text stream after the last block
             self.sites += [name, name + TEXT] if family.stream and name != [*self.attentions][-1] else [name]
 
@@ -50,7 +48,7 @@ class Denoiser(Network):
             for name, attention in self.attentions.items():
                 if name in taps or name + TEXT in taps:
                     wrappers.enter_context(tapped(attention, taps.get(name), taps.get(name + TEXT), layout))
-            yield call.pooled_through(taps)
+            yield call.through(taps)
 
     @contextmanager
     def checkpointed(self) -> Iterator[None]:

@@ -17,9 +17,9 @@ from ccs_diffusion.core.maps import BANDS, Map, Move
 from ccs_diffusion.core.sites import Activations
 from ccs_diffusion.core.tokens import Packed, joined, unpacked
 from ccs_diffusion.core.ungated import fit_ungated
-from ccs_diffusion.diffusion.calls import POOLED
+from ccs_diffusion.diffusion.calls import INPUT, POOLED, TEXT
 from ccs_diffusion.diffusion.capture import Capture
-from ccs_diffusion.diffusion.denoiser import TEXT, Denoiser
+from ccs_diffusion.diffusion.denoiser import Denoiser
 from ccs_diffusion.diffusion.probe import Probe
 from ccs_diffusion.diffusion.processors import has_projection
 from ccs_diffusion.fitting.calibration import change, difference, explained
@@ -79,7 +79,7 @@ def _neutral_tokens(capture: Capture, captions: Sequence[str]) -> dict[str, list
 def _twin_site(denoiser: Denoiser, site: str) -> str | None:
     """The other stream's site, where one layer serves both streams."""
     name = site.removesuffix(TEXT)
-    if site == POOLED or not denoiser.family.stream or getattr(denoiser.attentions[name], "add_q_proj", None):
+    if site in (POOLED, INPUT) or not denoiser.family.stream or getattr(denoiser.attentions[name], "add_q_proj", None):
         return None
     return next((other for other in (name, name + TEXT) if other != site and other in denoiser.sites), None)
 
@@ -120,16 +120,17 @@ def _weight(denoiser: Denoiser, layer: str) -> Tensor:
 def _lora(denoiser: Denoiser, site: str, g: Map) -> tuple[str, Tensor, Tensor]:
     """A layer, and the A and B whose B (A x + offset) on that layer is the map's move."""
     name, V, U = site.removesuffix(TEXT), g.read.T, g.write
-    if site != POOLED and has_projection(denoiser.attentions[name]):
+    if (attention := denoiser.attentions.get(name)) and has_projection(attention):
         return (
             f"{name}.to_add_out" if site.endswith(TEXT) and not _twin_site(denoiser, site) else f"{name}.to_out.0",
             V,
             U,
         )
-    if site != POOLED and hasattr(denoiser.attentions[name], "to_out"):  # the site reads what the layer gives
+    if hasattr(attention, "to_out"):  # the site reads what the layer gives
         return f"{name}.to_out", V @ _weight(denoiser, f"{name}.to_out"), U
     # The site is the first part of what a layer takes.
-    layer = denoiser.family.pooled_layer if site == POOLED else f"{name.rpartition('.')[0]}.proj_out"
+    arguments = {POOLED: denoiser.family.pooled_layer, INPUT: "context_embedder"}
+    layer = arguments.get(site, f"{name.rpartition('.')[0]}.proj_out")
     W = _weight(denoiser, layer)
     return layer, torch.nn.functional.pad(V, (0, W.shape[1] - len(U))), W[:, : len(U)] @ U
 
@@ -147,7 +148,10 @@ def convert(probe: Probe, edit: Edit) -> tuple[dict[str, Map], Exported]:
     stay = [(STAY, _neutral_tokens(capture, neutral)), (STAY_EMPTY, _neutral_tokens(capture, [""] * EMPTY))]
     [move] = edit.moves
     own = {site: g.scaled(edit.knobs(move)) for site, g in move.maps.items() if edit.acts_at(site)}
-    maps = _ungated(denoiser, own, sample, stay)
+    # Where the text stream is ragged, a norm comes before its first layer, and no LoRA can hold the edit there.
+    if not (held := {site: g for site, g in own.items() if site != INPUT or not probe.family.ragged}):
+        raise ValueError(f"No LoRA of {probe.family.name} can act at {INPUT!r}. Export the edit with other `blocks`.")
+    maps = _ungated(denoiser, held, sample, stay)
 
     wanted = difference(sample.trials)
     drifts = [

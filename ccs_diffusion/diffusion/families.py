@@ -15,6 +15,7 @@ class Family:
     attention: str = r".*\.attn"  # matches the names of the modules that carry text into the picture
     latents: Key = "hidden_states"
     time: Key = "timestep"
+    text: Key = "encoder_hidden_states"
     time_range: tuple[float, float] = (0, 1000)  # the time argument at the scheduler's timesteps 0 and 1000
     guidance: Literal["first", "last", "second call"] = "first"  # where the rows without the prompt are
     embedded: str = ""  # the denoiser's setting that makes `guidance_scale` one of its inputs
@@ -66,7 +67,7 @@ FAMILIES = (
     ),
     Family(
         "Z-Image", "ZImagePipeline", ("Img2Img", "Inpaint"), attention=r"layers\.\d+\.attention", latents=0, time=1,
-        time_range=(1, 0), guidance="last", stream=("text_encoder",), ragged=True, listed=(0, 2),
+        text=2, time_range=(1, 0), guidance="last", stream=("text_encoder",), ragged=True, listed=(0, 2),
     ),
 )  # fmt: skip
 

@@ -14,6 +14,7 @@ from ccs_diffusion.core.adding import fit_adding
 from ccs_diffusion.core.maps import Map, Move
 from ccs_diffusion.core.subspace import Subspace
 from ccs_diffusion.core.tokens import Twins
+from ccs_diffusion.diffusion.calls import INPUT
 from ccs_diffusion.diffusion.capture import Capture
 from ccs_diffusion.diffusion.collecting import fit_uce, generated_means
 from ccs_diffusion.diffusion.gating import GateFitter
@@ -56,8 +57,12 @@ class PictureFitter(Fitter):
     def gate_fitter(self, capture: Any, plan: Captions) -> GateFitter:
         return GateFitter(capture, plan, self.background + self.placebos)
 
-    def adding(self, batch: Batch, subspace: Subspace, capture: Any) -> list[Map]:
-        return fit_adding(batch.fitted, batch.checked, subspace, capture.generator)
+    def adding(self, batch: Batch, subspace: Subspace, capture: Any) -> dict[str, Map]:
+        """The text as it enters has no token for a concept that it does not name."""
+        if batch.sites == (INPUT,):
+            return {}
+        maps = fit_adding(batch.fitted, batch.checked, subspace, capture.generator)
+        return {site: g for site, g in zip(batch.sites, maps, strict=True) if site != INPUT}
 
     def reaction(self, trials: Sequence[Trial]) -> float:
         moved = float(difference([trial for trial in trials if trial.first]).square().mean())
@@ -74,7 +79,7 @@ class PictureFitter(Fitter):
     ) -> trained.Trainable:
         method, denoiser = self.recipe.method, self.probe.denoiser
         if method in ("lineas", "loreft"):
-            return super().trainable(tokens, train, capture)
+            return super().trainable({site: t for site, t in tokens.items() if site != INPUT}, train, capture)
         own = denoiser.weights.own
         if method == "lofit":
             attentions = {s: a for s, a in denoiser.attentions.items() if has_projection(a)}

@@ -6,8 +6,7 @@ from functools import cached_property
 from torch import Tensor
 
 from ccs_diffusion.core.maps import Move
-from ccs_diffusion.diffusion.calls import Call
-from ccs_diffusion.diffusion.denoiser import TEXT
+from ccs_diffusion.diffusion.calls import TEXT, Call
 from ccs_diffusion.diffusion.probe import Probe
 from ccs_diffusion.fitting.alignment import token_weights
 from ccs_diffusion.fitting.steps import Step, Task
@@ -22,7 +21,7 @@ class PictureStep(Step):
         self.probe, self.level = probe, probe.denoiser.schedule.level(self._source.time)
 
     def _through(self, call: Call) -> Call:
-        return call.pooled_through(self._taps)
+        return call.through(self._taps)
 
     def _alike(self, neutral: Call) -> Call:
         return neutral.at(self._source.latents, self._source.time)

@@ -121,7 +121,7 @@ class Fitter(ABC):
     def gate_fitter(self, capture: Capture, plan: Captions) -> GateFitter: ...
 
     @abstractmethod
-    def adding(self, batch: Batch, subspace: Subspace, capture: Capture) -> list[Map]:
+    def adding(self, batch: Batch, subspace: Subspace, capture: Capture) -> dict[str, Map]:
         """Each site's map that puts the concept in."""
 
     @abstractmethod
@@ -230,9 +230,7 @@ class Fitter(ABC):
         if plan.swapped:
             moves["add replacement"] = Move()
             for batch, subspace in subspaces(Sample(capture, plan.swapped), self.survey, recipe.rank):
-                moves["add replacement"].maps.update(
-                    zip(batch.sites, self.adding(batch, subspace, capture), strict=True)
-                )
+                moves["add replacement"].maps.update(self.adding(batch, subspace, capture))
 
         reaction = self.reaction(held_out) if ours or recipe.gate else None
         checks = Checks(

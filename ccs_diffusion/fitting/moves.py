@@ -56,15 +56,16 @@ def subspaces(
 
 
 def solve(
-    sample: Sample, found: Iterable[tuple[Batch, Subspace]], choose_rank: bool, adding: Callable[..., list[Map]]
+    sample: Sample, found: Iterable[tuple[Batch, Subspace]], choose_rank: bool, adding: Callable[..., dict[str, Map]]
 ) -> Solved:
     solved = Solved()
     for batch, subspace in found:
         results = fit_paired(batch.fitted, batch.checked, batch.background, subspace, choose_rank)
-        for site, result, g in zip(batch.sites, results, adding(batch, subspace, sample.capture), strict=True):
-            solved.maps[site], solved.shares[site], solved.bases[site], solved.adding[site] = *result, g
+        for site, result in zip(batch.sites, results, strict=True):
+            solved.maps[site], solved.shares[site], solved.bases[site] = result
+        solved.adding |= adding(batch, subspace, sample.capture)
     for by_site in vars(solved).values():  # back in the model's order
-        by_site.update({site: by_site.pop(site) for site in sample.fitted})
+        by_site.update({site: by_site.pop(site) for site in sample.fitted if site in by_site})
     return solved
 
 

@@ -73,11 +73,11 @@ class TextFitter(Fitter):
     def gate_fitter(self, capture: Any, plan: Captions) -> TextGateFitter:
         return TextGateFitter(capture, plan.pairs)
 
-    def adding(self, batch: Batch, subspace: Subspace, capture: Any) -> list[Map]:
+    def adding(self, batch: Batch, subspace: Subspace, capture: Any) -> dict[str, Map]:
         """A constant move along the mean difference."""
         lean = LEAN / len(self.decoder.sites) * batch.fitted.delta.mean(1, keepdim=True) @ subspace.read
         maps = Map(subspace, "output", torch.zeros_like(subspace.read), lean.repeat(1, BANDS, 1))
-        return [part(maps, site).rounded() for site in range(len(batch.sites))]
+        return {site: part(maps, i).rounded() for i, site in enumerate(batch.sites)}
 
     def removal(self, learned: Move, adding: Move) -> Move:
         """A model that has not yet shown the concept may still go on to, so the removal also leans away from it."""

@@ -9,9 +9,8 @@ import torch
 
 from ccs_diffusion import CCSPipeline, Concept
 from ccs_diffusion.core.maps import Move
-from ccs_diffusion.diffusion.calls import POOLED
+from ccs_diffusion.diffusion.calls import INPUT, POOLED, TEXT
 from ccs_diffusion.diffusion.capture import Capture
-from ccs_diffusion.diffusion.denoiser import TEXT
 from ccs_diffusion.diffusion.export import convert
 from ccs_diffusion.diffusion.probe import Probe
 from ccs_diffusion.diffusion.schedule import Schedule
@@ -116,6 +115,8 @@ def test_every_stream_is_a_site(fitted):
     assert (POOLED in concept.sites) == (name in ("StableDiffusionXL", "StableDiffusion3", "Flux"))
     joint = name in ("StableDiffusion3", "Flux", "Flux2", "Flux2Klein", "QwenImage", "ZImage")
     assert any(site.endswith(TEXT) for site in concept.sites) == joint
+    assert (INPUT in concept.sites) == joint
+    assert concept.moves["add"].sites == [site for site in concept.sites if site != INPUT]
     for site in concept.sites:  # so each can be edited alone
         assert list(filter(concept.remove(blocks=site).acts_at, concept.sites)) == [site]
 
