@@ -11,7 +11,7 @@ from ccs_diffusion.core.moments import shrink
 
 SHRINKAGE = 0.5
 PAIRS = 0.25  # their share of the pooled covariance
-SHUT, OPEN = 0.33, 0.53  # scores, where the background's mean has 0 and the pairs' has 1
+SHUT, OPEN = 0.38, 0.53  # scores, where the background's mean has 0 and the pairs' has 1
 WINDOW = 16  # tokens. One alone says too little: the gate would flicker in neutral text, and shut within an opinion
 
 

@@ -77,7 +77,7 @@ def test_the_gate_remembers_a_prefix_in_a_copied_cache(llama):
     with lm.editing(edit) as model:
         whole, prefix = model(ids).logits[:, 8:], model(ids[:, :8]).past_key_values
     with lm.editing(edit) as model:
-        torch.testing.assert_close(model(ids[:, 8:], past_key_values=deepcopy(prefix)).logits, whole, atol=1e-3, rtol=0)
+        torch.testing.assert_close(model(ids[:, 8:], cache=deepcopy(prefix)).logits, whole, atol=1e-3, rtol=0)
 
 
 def test_an_edit_stays_in_its_subspace_and_spares_outsized_and_ungated_tokens(llama):
