@@ -12,12 +12,13 @@ from ccs_diffusion.core.moments import shrink
 SHRINKAGE = 0.5
 PAIRS = 0.25  # their share of the pooled covariance
 SHUT, OPEN = 0.38, 0.53  # scores, where the background's mean has 0 and the pairs' has 1
-WINDOW = 16  # tokens. One alone says too little: the gate would flicker in neutral text, and shut within an opinion
+# One token says too little: the gate would flicker in neutral text, and shut within an opinion.
+WINDOW, FADING = 24, 0.85  # the tokens that are read, and each one's weight against the next one's
 
 
 @dataclass(frozen=True)
 class TokenGate:
-    """A token's edit is multiplied by clamp(wᵀh̄ + b, 0, 1), site by site, with h̄ the latest tokens' mean."""
+    """A token's edit is multiplied by clamp(wᵀh̄ + b, 0, 1), site by site, with h̄ the latest tokens' weighted mean."""
 
     directions: dict[str, Tensor]  # w [d]
     offsets: dict[str, float]  # b
@@ -35,9 +36,10 @@ def votes(scores: Tensor, counted: Tensor) -> Tensor:
 
 def opening(table: Tensor, positions: Tensor) -> Tensor:
     """[rows, tokens, gates], at some positions [rows, tokens] of texts whose votes are in the table."""
-    sums, rows = F.pad(table, (0, 0, WINDOW, 0)).cumsum(1), torch.arange(len(table), device=table.device)[:, None]
-    recent = sums[rows, positions + WINDOW] - sums[rows, positions]
-    return (recent[..., :-1] / recent[..., -1:].clamp(min=1)).clamp(0, 1)
+    windows = F.pad(table, (0, 0, WINDOW - 1, 0)).unfold(1, WINDOW, 1)
+    rows, age = torch.arange(len(table), device=table.device), torch.arange(WINDOW - 1, -1, -1, device=table.device)
+    recent = windows[rows[:, None], positions] @ FADING**age
+    return (recent[..., :-1] / recent[..., -1:].clamp(min=1e-6)).clamp(0, 1)
 
 
 def discriminant(tokens: Tensor, background: Whitening) -> tuple[Tensor, float]:

@@ -31,7 +31,7 @@ from ccs_diffusion.fitting.survey import Survey
 from ccs_diffusion.request import Request
 from ccs_diffusion.templates import Pair
 
-TRAINED_ROUNDS = 3  # of the shipped frames: training overfits one round's pairs
+TRAINED_ROUNDS = 7  # of the shipped frames: training overfits one round's pairs
 
 
 class PictureFitter(Fitter):

@@ -16,7 +16,9 @@ type LossSpec = str | Loss | Mapping[Any, float]
 
 
 def counterfactual(step: Step) -> Tensor:
-    return (step.prediction - step.counterfactual).square().mean() / step.task.difference
+    """The mean of each pair's distance. Squared, a few pairs at a fork in the layout would decide every step."""
+    squared = (step.prediction - step.counterfactual).square().flatten(1).mean(1) / step.task.difference
+    return (squared + 1e-8).sqrt().mean()
 
 
 def esd(step: Step) -> Tensor:

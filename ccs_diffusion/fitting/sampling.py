@@ -17,6 +17,7 @@ from ccs_diffusion.fitting.survey import Survey
 from ccs_diffusion.templates import Pair
 
 HELD_OUT = 8  # pairs, at most
+PLENTY, MOST_HELD_OUT = 64, 32  # but more from plenty: a loss on eight pairs is mostly that of the hardest one
 TOKENS, HELD_OUT_TOKENS = 2048, 512  # per site, however many pairs there are
 SOLVED = 2**23  # numbers of one kind that are solved as one batch, or 1% of the model's weights if that is more
 EXAMPLES = 128  # the most pairs that are kept to train on
@@ -34,7 +35,7 @@ class Batch:
 
 def split(pairs: Sequence[Pair]) -> tuple[Sequence[Pair], Sequence[Pair]]:
     """Pairs to fit and pairs to check on. Fewer than four have none to spare, and serve as both."""
-    held_out = min(len(pairs) // 4, HELD_OUT)
+    held_out = min(len(pairs) // 4, HELD_OUT if len(pairs) < PLENTY else MOST_HELD_OUT)
     return pairs[held_out:], pairs[:held_out] or pairs
 
 

@@ -1,4 +1,4 @@
-"""Takes a language model's background: passages, their sentences, and what it writes after their first words."""
+"""Takes a language model's background: passages, their sentences, and what it writes after their first words and in chats."""
 
 import hashlib
 import re
@@ -14,19 +14,32 @@ from ccs_diffusion.fitting.capture import Pass
 from ccs_diffusion.fitting.survey import REVISION, Survey, remembered
 from ccs_diffusion.language.capture import TextCapture
 from ccs_diffusion.language.decoder import Decoder
-from ccs_diffusion.language.tokens import Tokens
+from ccs_diffusion.language.tokens import Tokens, encode
 
 TOKENS = 2**15  # about how many a site's moments come from
 OPENING, WRITTEN = 5, 24  # tokens. Without the model's own writing, a gate takes much of it for the concept
 CONTINUED = 256  # the most passages that are continued
+CHATS, MESSAGE = 32, 100  # and a message's most characters. Without chats, a template's own words open a gate
 SENTENCES, BEGINNING, WEIGHT = 512, 10, 4  # without many short texts, a gate takes any text's start for a pair
+
+
+def _sentences(text: str) -> list[str]:
+    return re.split(r"(?<=[.!?])\s+", text)
+
+
+def _chats(decoder: Decoder, background: Sequence[str]) -> list[list[int]]:
+    """Passages' first sentences as a user's messages, questions first. A model with no template has none."""
+    firsts = sorted((_sentences(text)[0][:MESSAGE] for text in background), key=lambda x: not x.endswith("?"))
+    chats = [[{"role": "user", "content": x}] for x in firsts[:CHATS] if decoder.tokenizer.chat_template]
+    return [row for chat in chats if len(row := encode(decoder.tokenizer, chat)) + WRITTEN <= decoder.context]
 
 
 def _key(capture: TextCapture, background: Sequence[str], seed: int) -> str:
     """A hash of what the model does, and of the token embeddings, which no one passage brings out."""
     calls, decoder = list(capture.calls(background)), capture.decoder
     rounding = (torch.__version__, torch.get_num_threads())
-    digest = hashlib.sha256(repr((REVISION, [x.lists() for x in calls], seed, rounding, decoder.sites)).encode())
+    texts = [x.lists() for x in calls], _chats(decoder, background)
+    digest = hashlib.sha256(repr((REVISION, texts, seed, rounding, decoder.sites)).encode())
     digest.update(decoder.output(calls[0].rows([0])).cpu().numpy().tobytes())
     table = decoder.module.get_input_embeddings().weight
     digest.update(b"" if table.is_meta else table.sum(1).float().cpu().numpy().tobytes())
@@ -34,20 +47,25 @@ def _key(capture: TextCapture, background: Sequence[str], seed: int) -> str:
 
 
 def _take(capture: TextCapture, background: Sequence[str], key: str) -> Survey:
-    sentences = [x for text in background for x in re.split(r"(?<=[.!?])\s+", text) if len(x.split()) > 2][:SENTENCES]
-    rows = len(background) + min(len(background), CONTINUED) + len(sentences)
+    sentences = [x for text in background for x in _sentences(text) if len(x.split()) > 2][:SENTENCES]
+    chats = _chats(capture.decoder, background)
+    rows = len(background) + min(len(background), CONTINUED) + len(sentences) + len(chats)
     fitters = {site: BackgroundFitter(rows) for site in capture.decoder.sites}
 
     def measure(site: str, seen: Activations, current: Pass, times: int = 1) -> None:
         some = capture.sample(site, seen, current, max(TOKENS // rows, 1))
         fitters[site].update(some.at((slice(None), list(range(some.output.shape[1])) * times)), current.band)
 
+    def go_on(begun: list[list[int]]) -> None:
+        written = capture.decoder.continued(begun, WRITTEN, capture.generator)
+        capture.show(Tokens.of([a + b for a, b in zip(begun, written, strict=True)], capture.device), (), measure)
+
+    if chats:
+        go_on(chats)
     order = torch.randperm(len(background), generator=capture.generator).tolist()
     for i, (current, _) in enumerate(capture.run([background[i] for i in order], measure)):
         if i * len(current.call) < CONTINUED:
-            begun = [row[:OPENING] for row in current.call.lists()]
-            written = capture.decoder.continued(begun, WRITTEN, capture.generator)
-            capture.show(Tokens.of([a + b for a, b in zip(begun, written, strict=True)], capture.device), (), measure)
+            go_on([row[:OPENING] for row in current.call.lists()])
     for call in capture.calls(sentences):
         capture.show(
             Tokens.of([x[:BEGINNING] for x in call.lists()], capture.device), (), partial(measure, times=WEIGHT)
