@@ -40,6 +40,7 @@ class Denoiser(Network):
         self.sites = [POOLED] * bool(family.pooled) + [INPUT] * bool(family.stream)
         for name in self.attentions:  # nothing reads the text stream after the last block
             self.sites += [name, name + TEXT] if family.stream and name != [*self.attentions][-1] else [name]
+        self.backups = list(self.attentions) if family.stream else []
 
     @contextmanager
     def tapped(self, call: Call, taps: Mapping[str, Tap]) -> Iterator[Call]:

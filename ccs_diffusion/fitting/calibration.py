@@ -1,6 +1,7 @@
 """How near an edit brings the model's prediction to the counterfactual one, on held-out pairs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from ccs_diffusion.fitting.capture import Trial
 from ccs_diffusion.fitting.network import Network
 
 GAINS = (0.5, 3.0)
+BACKUP = 0.5  # never 0: the backups catch other words for the concept, which the held-out pairs do not have
 NEAR_ONE = 0.05  # a gain this close to 1 is not worth another pass
 
 
@@ -26,14 +28,21 @@ def explained(changed: Tensor, wanted: Tensor) -> float:
     return float((1 - (changed - wanted).square().sum() / wanted.square().sum()).nan_to_num(0, 0, 0))
 
 
-def calibrate(network: Network, maps: dict[str, Map], trials: Sequence[Trial]) -> tuple[Move, float]:
-    """The maps with the gain that explains most, and that share."""
-    wanted, move = difference(trials), Move(maps)
-    changed = change(network, move, trials)
-    tried = {move: explained(changed, wanted)}
+def calibrate(
+    network: Network, maps: dict[str, Map], trials: Sequence[Trial], backups: Sequence[str] = ()
+) -> tuple[Move, float]:
+    """The maps with the gain that explains most, and that share. Those at `backups` may be turned down."""
+    eased = {
+        site: replace(maps[site], read=BACKUP * maps[site].read, offset=BACKUP * maps[site].offset).rounded()
+        for site in backups
+    }
+    wanted, moves = difference(trials), [Move(maps), *[Move(maps | eased)] * bool(eased)]
+    changes = {move: change(network, move, trials) for move in moves}
+    tried = {move: explained(changed, wanted) for move, changed in changes.items()}
+    changed = changes[best := max(tried, key=tried.__getitem__)]
     # The change is close to linear in the gain, so one least-squares step from 1 lands near the best.
     gain = float((changed @ wanted / changed.square().sum()).nan_to_num(1).clamp(*GAINS))
     if abs(gain - 1) > NEAR_ONE:
-        move = Move(maps, gain)
+        move = Move(best.maps, gain)
         tried[move] = explained(change(network, move, trials), wanted)
     return max(tried.items(), key=lambda item: item[1])

@@ -1,7 +1,7 @@
 """A model as a fit sees it: named sites, and calls that can be tapped."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -23,6 +23,7 @@ WITH, WITHOUT = slice(0, None, 2), slice(1, None, 2)  # the rows of paired capti
 class Network(ABC):
     module: Any
     sites: list[str]
+    backups: Sequence[str] = ()  # the sites that are left only what earlier ones miss
 
     @abstractmethod
     def tapped(self, call: Call, taps: Mapping[str, Tap]) -> AbstractContextManager[Call]:
