@@ -22,7 +22,7 @@ COUPLES = (("dog", "wolf"), ("horse", "zebra"), ("car", "bus"), ("dog", "car"), 
 
 
 def trained(bench: Bench) -> Rows:
-    for name in FOUR:
+    for name in TEN:
         trials = showing(name, bench.count, bench.seed)
         rests = [trial.without(name) for trial in trials]
         wanted = bench.unedited(rests)
