@@ -248,11 +248,13 @@ class Edit:
         if blocks is not None:
             blocks = (blocks,) if isinstance(blocks, str) else tuple(blocks)
             for block in blocks or [blocks]:
-                if not any(_in_block(site, block) for site in concept.moves[MOVES[action][-1]].sites):
+                if not any(_in_block(site, block) for site in concept.sites):
                     raise ValueError(
-                        f"{block!r} in `blocks` matches no site of {concept.name!r} where `{action}()` acts. Give "
-                        f"names from `concept.sites`, such as {concept.sites[-1]!r}, or their beginnings."
+                        f"{block!r} in `blocks` matches no site of {concept.name!r}. Give names from `concept.sites`, "
+                        f"such as {concept.sites[-1]!r}, or their beginnings."
                     )
+            if not any(_in_block(site, x) for x in blocks for site in concept.moves[MOVES[action][-1]].sites):
+                raise ValueError(f"`{action}()` puts nothing in at {blocks}. Add a later site to `blocks`.")
         if gate and not concept.gate:
             raise ValueError(f"{concept.label} was fitted with `gate=False`, and has no gate. Fit it again with one.")
         gate = bool(concept.gate and concept.moves["remove"].maps) if gate is None else gate

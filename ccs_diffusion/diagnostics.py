@@ -24,12 +24,12 @@ def _require_one_background(concepts: Sequence[Concept]) -> None:
 def squared_cosines(first: Concept, second: Concept) -> dict[str, Tensor]:
     """By site, those of the principal angles between the two subspaces: 1 is a shared direction."""
     _require_one_background([first, second])
-    theirs = second.moves["remove"].maps
-    return {site: g.subspace.squared_cosines(theirs[site].subspace) for site, g in first.moves["remove"].maps.items()}
+    own, theirs = first.moves["remove"].maps, second.moves["remove"].maps
+    return {site: g.subspace.squared_cosines(theirs[site].subspace) for site, g in own.items() if site in theirs}
 
 
 def overlap(concepts: Sequence[Concept]) -> Tensor:
-    """[i, j]: the mean squared cosine of the principal angles between i and j, over all sites."""
+    """[i, j]: the mean squared cosine of the principal angles between i and j, over the sites of both."""
     means = [fmean(float(x.mean()) for x in squared_cosines(*two).values()) for two in product(concepts, repeat=2)]
     return torch.tensor(means).view(len(concepts), len(concepts))
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from os import PathLike
 from typing import Any
@@ -22,7 +22,7 @@ from ccs_diffusion.diffusion.capture import Capture
 from ccs_diffusion.diffusion.denoiser import Denoiser
 from ccs_diffusion.diffusion.probe import Probe
 from ccs_diffusion.diffusion.processors import has_projection
-from ccs_diffusion.fitting.calibration import change, difference, explained
+from ccs_diffusion.fitting.calibration import best_gain, change, difference, explained
 from ccs_diffusion.fitting.capture import Pass
 from ccs_diffusion.fitting.sampling import Sample
 from ccs_diffusion.templates import mentions
@@ -151,6 +151,10 @@ def convert(probe: Probe, edit: Edit) -> tuple[dict[str, Map], Exported]:
     # Where the text stream is ragged, a norm comes before its first layer, and no LoRA can hold the edit there.
     if not (held := {site: g for site, g in own.items() if site != INPUT or not probe.family.ragged}):
         raise ValueError(f"No LoRA of {probe.family.name} can act at {INPUT!r}. Export the edit with other `blocks`.")
+    if len(held) < len(own):  # the other sites make up for it
+        part, whole = (change(denoiser, Move(x), sample.trials) for x in (held, own))
+        gain = best_gain(part, whole)
+        held = {site: replace(g, read=gain * g.read, offset=gain * g.offset) for site, g in held.items()}
     maps = _ungated(denoiser, held, sample, stay)
 
     wanted = difference(sample.trials)

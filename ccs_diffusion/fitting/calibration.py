@@ -28,6 +28,11 @@ def explained(changed: Tensor, wanted: Tensor) -> float:
     return float((1 - (changed - wanted).square().sum() / wanted.square().sum()).nan_to_num(0, 0, 0))
 
 
+def best_gain(changed: Tensor, wanted: Tensor) -> float:
+    """The change is close to linear in the gain, so one least-squares step from 1 lands near the best."""
+    return float((changed @ wanted / changed.square().sum()).nan_to_num(1).clamp(*GAINS))
+
+
 def calibrate(
     network: Network, maps: dict[str, Map], trials: Sequence[Trial], backups: Sequence[str] = ()
 ) -> tuple[Move, float]:
@@ -40,9 +45,7 @@ def calibrate(
     changes = {move: change(network, move, trials) for move in moves}
     tried = {move: explained(changed, wanted) for move, changed in changes.items()}
     changed = changes[best := max(tried, key=tried.__getitem__)]
-    # The change is close to linear in the gain, so one least-squares step from 1 lands near the best.
-    gain = float((changed @ wanted / changed.square().sum()).nan_to_num(1).clamp(*GAINS))
-    if abs(gain - 1) > NEAR_ONE:
+    if abs((gain := best_gain(changed, wanted)) - 1) > NEAR_ONE:
         move = Move(best.maps, gain)
         tried[move] = explained(change(network, move, trials), wanted)
     return max(tried.items(), key=lambda item: item[1])

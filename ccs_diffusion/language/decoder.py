@@ -79,6 +79,8 @@ class Decoder(Network):
 
     @contextmanager
     def tapped(self, call: Any, taps: Mapping[str, Tap]) -> Iterator[Any]:
+        """A token's edit depends on nothing but the token, so padding and the key-value cache change nothing."""
+
         def hook(site: str, h: Tensor) -> Tensor:
             return taps[site](Activations(h, h, h)).where(self.ordinary(site, h)[..., None], h)
 

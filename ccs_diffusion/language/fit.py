@@ -71,7 +71,7 @@ class TextFitter(Fitter):
         return survey(self.decoder, self.background, self.recipe.seed, self.bar)
 
     def gate_fitter(self, capture: Any, plan: Captions) -> TextGateFitter:
-        return TextGateFitter(capture, plan.pairs, self.background)
+        return TextGateFitter(capture, plan.pairs)
 
     def adding(self, batch: Batch, subspace: Subspace, capture: Any) -> dict[str, Map]:
         """A constant move along the mean difference."""

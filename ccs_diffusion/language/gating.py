@@ -16,14 +16,12 @@ from ccs_diffusion.language.capture import TextCapture
 from ccs_diffusion.templates import Pair
 
 PAIRS, TOKENS = 64, 64  # the most that the gate learns from, and the most of each text
-NEUTRAL = 24  # background passages that false alarms are counted on
 
 
 class TextGateFitter:
-    def __init__(self, capture: TextCapture, pairs: Sequence[Pair], background: Sequence[str]) -> None:
-        self.capture, self.pairs = capture, pairs[:PAIRS]
-        self.neutral = background[:: -(-len(background) // NEUTRAL)]
-        self.texts, self.work = dict.fromkeys(chain(*self.pairs, self.neutral)), len(self.neutral)
+    def __init__(self, capture: TextCapture, pairs: Sequence[Pair]) -> None:
+        self.capture, self.pairs, self.work = capture, pairs[:PAIRS], 0
+        self.texts = dict.fromkeys(chain(*self.pairs))
         self.tokens: dict[str, dict[str, Tensor]] = {site: {} for site in capture.decoder.sites}  # and by text
 
     def observe(self, site: str, seen: Activations, current: Pass) -> None:
@@ -42,13 +40,11 @@ class TextGateFitter:
     def result(self, survey: Survey) -> Gating:
         """A held-out text is a hit if the gate is half open at one of its tokens. False alarms count tokens."""
         lacking = [] if any(self.tokens.values()) else list(chain(*self.pairs))  # a closed form runs no pairs
-        for _ in chain(
-            self.capture.run(lacking, self.observe, paired=True), self.capture.run(self.neutral, self.observe)
-        ):
+        for _ in self.capture.run(lacking, self.observe, paired=True):
             pass
         fitted, checked = split(self.pairs)
         gate = self._gate(fitted, survey)
         widest = [[gate(s, own[text]).gt(0.5).any() for s, own in self.tokens.items()] for text, _ in checked]
-        neutral = [gate(site, own[text]) > 0.5 for site, own in self.tokens.items() for text in self.neutral]
+        neutral = [gate(site, x.neutral["output"].unpack("cpu")) > 0.5 for site, x in survey.sites.items()]
         hits, alarms = (float(x.float().mean()) for x in (torch.tensor(widest), torch.cat(neutral)))
         return Gating(self._gate(self.pairs, survey), hits, alarms, {}, [])

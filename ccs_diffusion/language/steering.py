@@ -11,10 +11,9 @@ from ccs_diffusion.concept import Edit
 from ccs_diffusion.core.maps import Stack
 from ccs_diffusion.core.sites import Activations
 from ccs_diffusion.core.steers import Steer
-from ccs_diffusion.core.token_gate import TokenGate, opening, votes
+from ccs_diffusion.core.token_gate import TokenGate
 from ccs_diffusion.core.trees import moved
 from ccs_diffusion.language.decoder import Decoder
-from ccs_diffusion.language.history import History
 
 
 class _Site:
@@ -25,18 +24,15 @@ class _Site:
         gates = [gate if e.gate and isinstance(gate := e.concept.gate, TokenGate) else always for e in edits]
         self.w = moved(torch.stack([gate.directions[site] for gate in gates], dim=1), device)
         self.b = moved(torch.tensor([gate.offsets[site] for gate in gates]), device)
-        self.forced = moved(torch.tensor([float(gate is always) for gate in gates]), device)
-        self.key = (site, *(e.order for e in edits))
         maps = [(i, g) for i, e in enumerate(edits) for g in e.maps(device).get(site, ())]
         self.stack, self.band = Stack.of(maps) if maps else None, torch.zeros(1, dtype=torch.long, device=device)
         self.steers: list[tuple[int, Steer, Tensor]] = [
             (i, *own) for i, e in enumerate(edits) if (own := e.steers(device).get(site))
         ]
 
-    def __call__(self, seen: Activations, ordinary: Tensor, history: History) -> Tensor:
-        h, positions = seen.output.float(), history.positions.to(self.w.device)
-        table = history.record(self.key, votes(h @ self.w + self.b, ordinary & (positions > 0)))
-        opened = opening(table, positions).maximum(self.forced)  # [rows, tokens, edits]
+    def __call__(self, seen: Activations) -> Tensor:
+        h = seen.output.float()
+        opened = (h @ self.w + self.b).clamp(0, 1)  # [rows, tokens, edits]
         if self.stack:
             h = h + self.stack.apply(seen, self.stack.offset[0], opened[..., self.stack.owner])
         for i, steer, strength in self.steers:
@@ -52,11 +48,11 @@ def editing(decoder: Decoder, edits: Sequence[Edit]) -> Iterator[None]:
             f"A language model has no noise levels. Leave the window out of {timed.concept.name!r}'s edit."
         )
     edits = sorted((e for e in edits if not e.idle), key=lambda e: e.order)
-    history, built = History(), cache(lambda site, width, device: _Site(site, edits, width, device))
+    built = cache(lambda site, width, device: _Site(site, edits, width, device))
 
     def tap(site: str, seen: Activations) -> Tensor:
-        return built(site, seen.output.shape[2], seen.output.device)(seen, decoder.ordinary(site, seen.output), history)
+        return built(site, seen.output.shape[2], seen.output.device)(seen)
 
     taps = {site: partial(tap, site) for site in decoder.sites if any(e.acts_at(site) for e in edits)}
-    with decoder.tapped(None, taps), history.following(decoder.module):
+    with decoder.tapped(None, taps):
         yield

@@ -1,4 +1,4 @@
-"""Takes a language model's background: passages, their sentences, and what it writes after their first words and in chats."""
+"""Takes a language model's background: passages, their sentences, and what it writes after openings and in chats."""
 
 import hashlib
 import re
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+from jinja2 import TemplateError
 from tqdm.auto import tqdm
 
 from ccs_diffusion.core.background import BackgroundFitter
@@ -20,6 +21,7 @@ TOKENS = 2**15  # about how many a site's moments come from
 OPENING, WRITTEN = 5, 24  # tokens. Without the model's own writing, a gate takes much of it for the concept
 CONTINUED = 256  # the most passages that are continued
 CHATS, MESSAGE = 32, 100  # and a message's most characters. Without chats, a template's own words open a gate
+ONE_DATE = "{% macro strftime_now(format) %}1 January 2025{% endmacro %}"  # so that a fit is the same on any day
 SENTENCES, BEGINNING, WEIGHT = 512, 10, 4  # without many short texts, a gate takes any text's start for a pair
 
 
@@ -28,10 +30,15 @@ def _sentences(text: str) -> list[str]:
 
 
 def _chats(decoder: Decoder, background: Sequence[str]) -> list[list[int]]:
-    """Passages' first sentences as a user's messages, questions first. A model with no template has none."""
+    """Passages' first sentences as a user's messages, questions first. There are none if no template takes them."""
     firsts = sorted((_sentences(text)[0][:MESSAGE] for text in background), key=lambda x: not x.endswith("?"))
-    chats = [[{"role": "user", "content": x}] for x in firsts[:CHATS] if decoder.tokenizer.chat_template]
-    return [row for chat in chats if len(row := encode(decoder.tokenizer, chat)) + WRITTEN <= decoder.context]
+    chats = [[{"role": "user", "content": x}] for x in firsts[:CHATS]]
+    try:
+        template = ONE_DATE + decoder.tokenizer.get_chat_template()
+        rows = [encode(decoder.tokenizer, chat, chat_template=template) for chat in chats]
+    except TemplateError, ValueError:
+        return []
+    return [row for row in rows if len(row) + WRITTEN <= decoder.context]
 
 
 def _key(capture: TextCapture, background: Sequence[str], seed: int) -> str:

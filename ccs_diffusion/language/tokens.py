@@ -13,8 +13,8 @@ from ccs_diffusion.core.trees import map_tensors
 type Chat = Sequence[Mapping[str, Any]]
 
 
-def encode(tokenizer: Any, prompt: str | Chat) -> list[int]:
-    """A chat goes through the model's template. An empty text is the start of a document."""
+def encode(tokenizer: Any, prompt: str | Chat, **options: Any) -> list[int]:
+    """A chat goes through the model's template with the `options`. An empty text is the start of a document."""
     if isinstance(prompt, str):
         start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         return tokenizer(prompt, verbose=False).input_ids or [start]
@@ -22,7 +22,9 @@ def encode(tokenizer: Any, prompt: str | Chat) -> list[int]:
         raise TypeError(f"A prompt is a string, or a list of {{'role': ..., 'content': ...}}, not {prompt!r:.80}.")
     if not tokenizer.chat_template:
         raise ValueError(f"{tokenizer.name_or_path} has no chat template. Give the prompt as a string.")
-    return tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, return_dict=True)["input_ids"]
+    return tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, return_dict=True, **options)[
+        "input_ids"
+    ]
 
 
 def padded(rows: Sequence[Sequence[int]], pad: int, side: str, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import diffusers
 import pytest
 import torch
 
-from ccs_diffusion import CCSPipeline, Concept
+from ccs_diffusion import CCSPipeline, Concept, overlap
 from ccs_diffusion.core.maps import Move
 from ccs_diffusion.diffusion.calls import INPUT, POOLED, TEXT
 from ccs_diffusion.diffusion.capture import Capture
@@ -119,6 +119,15 @@ def test_every_stream_is_a_site(fitted):
     assert concept.moves["add"].sites == [site for site in concept.sites if site != INPUT]
     for site in concept.sites:  # so each can be edited alone
         assert list(filter(concept.remove(blocks=site).acts_at, concept.sites)) == [site]
+
+
+def test_the_text_as_it_enters_is_only_ever_removed_from(fitted):
+    pipe, concept = fitted
+    assert torch.equal(*(tiny.latents(pipe, edits=[concept.add(blocks=x)]) for x in (concept.sites, None)))
+    with pytest.raises(ValueError, match="puts nothing in" if INPUT in concept.sites else "matches no site"):
+        concept.add(blocks=INPUT)
+    maps = {site: g for site, g in concept.moves["remove"].maps.items() if site != INPUT}
+    assert overlap([concept, replace(concept, moves={"remove": Move(maps)})])[0, 1] > 0.99
 
 
 def test_each_picture_has_its_own_gate(fitted):

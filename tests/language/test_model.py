@@ -1,5 +1,4 @@
 from concurrent.futures import ThreadPoolExecutor
-from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -27,12 +26,6 @@ def llama():
     return lm, tiny.fit(lm)
 
 
-def half_open(concept):
-    """With a gate that is seldom fully shut or open, so that every earlier token counts."""
-    directions = {site: w / 8 for site, w in concept.gate.directions.items()}
-    return replace(concept, gate=replace(concept.gate, directions=directions, offsets=dict.fromkeys(directions, 0.5)))
-
-
 def test_no_edits_and_strength_0_are_the_stock_model(each):
     lm, concept = each
     inputs = lm.tokenizer(PROMPTS[1], return_tensors="pt")
@@ -47,7 +40,7 @@ def test_no_edits_and_strength_0_are_the_stock_model(each):
 
 def test_padding_the_cache_and_chats_give_the_same_edit(each):
     lm, concept = each
-    edit = half_open(concept).remove()
+    edit = concept.remove()
     plain = torch.cat([logits(lm, prompt, edit, use_cache=False) for prompt in PROMPTS])
     assert (plain - logits(lm)).abs().max() > 0.05
     for options in ({}, {"cache_implementation": "static"}):
@@ -59,46 +52,23 @@ def test_padding_the_cache_and_chats_give_the_same_edit(each):
     assert lm.generate(chat, edits=edit, max_new_tokens=3) == lm.generate([chat], edits=edit, max_new_tokens=3)
 
 
-@pytest.mark.parametrize("options", [{"num_beams": 3, "do_sample": False}, {"prompt_lookup_num_tokens": 3}])
-def test_the_gate_follows_a_cache_that_is_reordered_or_cut(llama, options):
-    lm, concept = llama
-    prompt, edit = f"{PROMPTS[1]} {PROMPTS[1]}", half_open(concept).remove()
-    plain = {key: x for key, x in options.items() if key != "prompt_lookup_num_tokens"} | {"use_cache": False}
-    both = {"max_new_tokens": 20, "return_dict_in_generate": True, "output_logits": True}
-    cached, wanted = (torch.stack(lm.generate(prompt, edits=edit, **both | x).logits) for x in (options, plain))
-    torch.testing.assert_close(cached, wanted, atol=1e-3, rtol=0)
-    assert "_reorder_cache" not in vars(lm.model)
-
-
-@torch.no_grad()
-def test_the_gate_remembers_a_prefix_in_a_copied_cache(llama):
-    lm, concept = llama
-    ids, edit = torch.arange(3, 15)[None], half_open(concept).remove()
-    with lm.editing(edit) as model:
-        whole, prefix = model(ids).logits[:, 8:], model(ids[:, :8]).past_key_values
-    with lm.editing(edit) as model:
-        torch.testing.assert_close(model(ids[:, 8:], cache=deepcopy(prefix)).logits, whole, atol=1e-3, rtol=0)
-
-
 def test_an_edit_stays_in_its_subspace_and_spares_outsized_and_ungated_tokens(llama):
     lm, concept = llama
     site, seen = concept.sites[0], {}
     w, block = concept.gate.directions[site], lm.decoder.blocks[site]
     h = torch.randn(1, 64, len(w), generator=torch.Generator().manual_seed(0))
     h = h * lm.decoder.limits[site] / 5 / h.norm(dim=2, keepdim=True)
-    h = h[:, (h[0] @ w).argsort(descending=True)]
-    h[0, 20] = 6 * h[0, 0]
+    h[0, 0] = 6 * h[0, concept.gate(site, h).argmax()]
     with (
         lm.editing(concept.remove(blocks=site)) as model,
         block.register_forward_hook(lambda *_: h, prepend=True),
         block.register_forward_hook(lambda *x: seen.update(moved=(x[2] - h)[0].detach())),
     ):
         model(torch.zeros(1, 64, dtype=torch.long))
-    moved, subspace = seen["moved"].any(1), concept.moves["remove"].maps[site].subspace
-    opened = concept.gate(site, h[0, 1:20]) > 0
+    opened, subspace = concept.gate(site, h)[0] > 0, concept.moves["remove"].maps[site].subspace
     assert opened[0]
-    assert moved[:21].tolist() == [False, *opened.tolist(), False]
-    assert not moved[-1]
+    assert 1 < opened.sum() < 64
+    assert seen["moved"].any(1).tolist() == [False, *opened[1:].tolist()]
     torch.testing.assert_close(seen["moved"] @ subspace.read @ subspace.write.T, seen["moved"], atol=0.03, rtol=0)
 
 
@@ -145,6 +115,19 @@ def test_a_fit_is_the_same_again_and_leaves_the_random_state_alone(llama):
     state = torch.get_rng_state()
     assert tiny.fit(lm).checksum == llama[1].checksum != tiny.fit(lm, seed=1).checksum
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("template", [None, "{{ raise_exception('no') }}", {"tool_use": tiny.CHAT}])
+def test_chats_are_in_the_background_only_where_a_template_takes_them(llama, template):
+    lm = tiny.build()
+    lm.tokenizer.chat_template = template
+    assert tiny.fit(lm).checksum != llama[1].checksum
+
+
+def test_a_template_that_states_the_date_gives_the_same_fit_on_any_day(llama):
+    lm = tiny.build()
+    lm.tokenizer.chat_template = "{% if '2025' not in strftime_now('%Y') %}rain {% endif %}" + tiny.CHAT
+    assert tiny.fit(lm).checksum == llama[1].checksum
 
 
 def test_threads_compiling_and_half_precision(llama):
