@@ -1,7 +1,7 @@
 """A pipeline's denoiser as the method sees it: named sites, and calls that can be tapped or taken over."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -40,7 +40,6 @@ class Denoiser(Network):
         self.sites = [POOLED] * bool(family.pooled) + [INPUT] * bool(family.stream)
         for name in self.attentions:  # nothing reads the text stream after the last block
             self.sites += [name, name + TEXT] if family.stream and name != [*self.attentions][-1] else [name]
-        self.backups = list(self.attentions) if family.stream else []
 
     @contextmanager
     def tapped(self, call: Call, taps: Mapping[str, Tap]) -> Iterator[Call]:
@@ -58,6 +57,9 @@ class Denoiser(Network):
                 self.module.enable_gradient_checkpointing()
                 undo.callback(self.module.disable_gradient_checkpointing)
             yield
+
+    def backups(self, edited: Collection[str]) -> list[str]:
+        return list(filter(is_image, edited)) if INPUT in edited else []
 
     def band(self, call: Call) -> Tensor:
         return self.schedule.band(call.time)

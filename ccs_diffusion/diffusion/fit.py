@@ -28,6 +28,7 @@ from ccs_diffusion.fitting.fit import Fitter
 from ccs_diffusion.fitting.recipe import Recipe
 from ccs_diffusion.fitting.sampling import Batch
 from ccs_diffusion.fitting.survey import Survey
+from ccs_diffusion.methods import METHODS
 from ccs_diffusion.request import Request
 from ccs_diffusion.templates import Pair
 
@@ -57,6 +58,11 @@ class PictureFitter(Fitter):
     def gate_fitter(self, capture: Any, plan: Captions) -> GateFitter:
         return GateFitter(capture, plan, self.background + self.placebos)
 
+    def sites(self, request: Request) -> list[str]:
+        """With an object's word undone as it enters, a prompt that names two objects comes out wrong more often."""
+        early = request.kind == "style" and METHODS[self.recipe.method].ours
+        return [site for site in self.probe.denoiser.sites if early or site != INPUT]
+
     def adding(self, batch: Batch, subspace: Subspace, capture: Any) -> dict[str, Map]:
         """The text as it enters has no token for a concept that it does not name."""
         if batch.sites == (INPUT,):
@@ -79,7 +85,7 @@ class PictureFitter(Fitter):
     ) -> trained.Trainable:
         method, denoiser = self.recipe.method, self.probe.denoiser
         if method in ("lineas", "loreft"):
-            return super().trainable({site: t for site, t in tokens.items() if site != INPUT}, train, capture)
+            return super().trainable(tokens, train, capture)
         own = denoiser.weights.own
         if method == "lofit":
             attentions = {s: a for s, a in denoiser.attentions.items() if has_projection(a)}

@@ -16,7 +16,7 @@ from ccs_diffusion.core.moments import clip_outliers
 from ccs_diffusion.core.sites import Activations, Tap, on_rows
 from ccs_diffusion.core.steers import Steer
 from ccs_diffusion.core.trees import moved
-from ccs_diffusion.diffusion.calls import INPUT, Call
+from ccs_diffusion.diffusion.calls import Call
 from ccs_diffusion.diffusion.denoiser import Denoiser, is_image
 from ccs_diffusion.diffusion.placing import Placed, clearing, in_place, layout_level
 from ccs_diffusion.diffusion.reweighting import Reweighting
@@ -162,8 +162,6 @@ class Steering:
         maps = defaultdict[str, list[tuple[int, Map]]](list)
         for i, e in ((i, self.edits[i]) for i in self.due):
             for site, own in e.maps(device).items():
-                if in_place(e) and site == INPUT:  # the image sites have to meet the object, to find its place
-                    continue
                 if in_place(e) and is_image(site):
                     self.placed.append((site, Placed(i, removal=own[0], adding=own.pop())))
                 maps[site] += [(i, g) for g in own]

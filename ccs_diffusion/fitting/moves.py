@@ -81,7 +81,7 @@ def learn(
     """Calibrate the default map, or train the recipe's from its closed form: on `unpaired`, if that is given."""
     network, trained_on = sample.capture.network, unpaired or sample
     if not recipe.losses:
-        return Learned(*calibrate(network, solved.maps, sample.trials, network.backups))
+        return Learned(*calibrate(network, solved.maps, sample.trials, network.backups(solved.maps)))
 
     adapters, energy = {}, 0.0
     for site, g in solved.maps.items():

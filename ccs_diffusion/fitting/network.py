@@ -1,7 +1,7 @@
 """A model as a fit sees it: named sites, and calls that can be tapped."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -23,7 +23,6 @@ WITH, WITHOUT = slice(0, None, 2), slice(1, None, 2)  # the rows of paired capti
 class Network(ABC):
     module: Any
     sites: list[str]
-    backups: Sequence[str] = ()  # the sites that are left only what earlier ones miss
 
     @abstractmethod
     def tapped(self, call: Call, taps: Mapping[str, Tap]) -> AbstractContextManager[Call]:
@@ -40,6 +39,10 @@ class Network(ABC):
     @abstractmethod
     def checkpointed(self) -> AbstractContextManager[None]:
         """With gradient checkpointing on."""
+
+    def backups(self, edited: Collection[str]) -> list[str]:
+        """Of the edited sites, those that are left only what earlier ones miss."""
+        return []
 
     def predict(self, call: Call, taps: Mapping[str, Tap]) -> Tensor:
         with self.tapped(call, taps) as through:

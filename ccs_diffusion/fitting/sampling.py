@@ -40,8 +40,10 @@ def split(pairs: Sequence[Pair]) -> tuple[Sequence[Pair], Sequence[Pair]]:
 
 
 class Sample:
-    def __init__(self, capture: Capture, pairs: Sequence[Pair], also: Observer | None = None) -> None:
-        self.capture, self.also = capture, also
+    def __init__(
+        self, capture: Capture, pairs: Sequence[Pair], also: Observer | None = None, sites: Sequence[str] = ()
+    ) -> None:
+        self.capture, self.also, self.sites = capture, also, sites or capture.network.sites
         self.trials: list[Trial] = []
         self.examples: tuple[list[tuple[Pass, Tensor]], ...] = ([], [])  # first passes: to fit, and held out
         fitted, checked = split(pairs)
@@ -49,12 +51,13 @@ class Sample:
         self.fitted = self._run(fitted, TOKENS, held_out=False)
 
     def _run(self, pairs: Sequence[Pair], budget: int, held_out: bool) -> dict[str, list[Twins[Packed]]]:
-        tokens: dict[str, list[Twins[Packed]]] = {site: [] for site in self.capture.network.sites}
+        tokens: dict[str, list[Twins[Packed]]] = {site: [] for site in self.sites}
         keep, examples = max(budget // (2 * len(pairs)), 1), self.examples[held_out]
 
         def observe(site: str, seen: Activations, current: Pass) -> None:
-            some = self.capture.sample(site, seen, current, keep, paired=True)
-            tokens[site].append(twins(some.at(WITH), some.at(WITHOUT), current.band[WITH], keep))
+            if site in tokens:
+                some = self.capture.sample(site, seen, current, keep, paired=True)
+                tokens[site].append(twins(some.at(WITH), some.at(WITHOUT), current.band[WITH], keep))
             if self.also:
                 self.also(site, seen, current)
 

@@ -123,4 +123,5 @@ class Step(ABC):
             )
 
         edited, wanted = self._edited[1], self._wanted[1]
-        return {s: (tokens(s, edited[s], self._source), tokens(s, wanted[s], self._target)) for s in edited}
+        sites = [*self._move.maps, *self._move.steers] or edited
+        return {s: (tokens(s, edited[s], self._source), tokens(s, wanted[s], self._target)) for s in sites}

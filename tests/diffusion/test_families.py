@@ -121,12 +121,13 @@ def test_every_stream_is_a_site(fitted):
         assert list(filter(concept.remove(blocks=site).acts_at, concept.sites)) == [site]
 
 
-def test_the_text_as_it_enters_is_only_ever_removed_from(fitted):
+def test_the_text_as_it_enters_is_edited_only_to_remove_a_style(fitted):
     pipe, concept = fitted
     assert torch.equal(*(tiny.latents(pipe, edits=[concept.add(blocks=x)]) for x in (concept.sites, None)))
     with pytest.raises(ValueError, match="puts nothing in" if INPUT in concept.sites else "matches no site"):
         concept.add(blocks=INPUT)
     maps = {site: g for site, g in concept.moves["remove"].maps.items() if site != INPUT}
+    assert INPUT not in tiny.fit(pipe).sites
     assert overlap([concept, replace(concept, moves={"remove": Move(maps)})])[0, 1] > 0.99
 
 
