@@ -58,12 +58,12 @@ def pop(demo):
 
 @pytest.fixture(scope="session", params=list(tiny.FAMILIES))
 def fitted(request):
-    """A tiny random pipeline of each family, and a concept fitted on it."""
+    """A tiny random pipeline of each family, and a style fitted on it: a style has every kind of site."""
     pipe = tiny.build(request.param)
-    return pipe, tiny.fit(pipe)
+    return pipe, tiny.fit(pipe, kind="style")
 
 
 @pytest.fixture(scope="session")
 def sd():
     pipe = tiny.build("sd")
-    return pipe, tiny.fit(pipe)
+    return pipe, tiny.fit(pipe, kind="style")

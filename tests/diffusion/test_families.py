@@ -145,7 +145,7 @@ def test_each_picture_has_its_own_gate(fitted):
 def test_a_fit_repeats_exactly_and_leaves_no_trace(fitted, tmp_path):
     pipe, concept = fitted
     before, processors, state = tiny.latents(pipe), tiny.processors(pipe), torch.get_rng_state()
-    tiny.fit(pipe).save(tmp_path / "again")
+    tiny.fit(pipe, kind="style").save(tmp_path / "again")
     assert torch.equal(torch.get_rng_state(), state)
     edited = [
         tiny.latents(pipe, edits=[c.remove(gate=False), c.add()]) for c in (concept, Concept.load(tmp_path / "again"))
@@ -158,7 +158,7 @@ def test_a_fit_repeats_exactly_and_leaves_no_trace(fitted, tmp_path):
 @pytest.mark.parametrize("method", ["ot", "adapter"])
 def test_trained_methods_fit_and_edit(fitted, method):
     pipe, _ = fitted
-    start, trained = (tiny.fit(pipe, method=method, training={"steps": steps}) for steps in (0, 3))
+    start, trained = (tiny.fit(pipe, kind="style", method=method, training={"steps": steps}) for steps in (0, 3))
     assert trained.checks.loss_before == start.checks.loss_after != trained.checks.loss_after
     options, rows = guidance(pipe, True)
     assert changed(pipe, [trained.remove(gate=False)], **options) == 4 * rows
@@ -194,7 +194,7 @@ def test_a_fit_decodes_and_times_as_the_stock_call_does(fitted):
 @pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if not name.startswith("pixart")])
 def test_the_stock_loader_reproduces_an_exported_edit(family, tmp_path):
     pipe = tiny.build(family)
-    edit = tiny.fit(pipe).remove(1.5)
+    edit = tiny.fit(pipe, kind="style").remove(1.5)
     pipe.export_lora(edit, tmp_path / "lora.safetensors", generation=tiny.generation(pipe))
     with torch.no_grad():
         looking = probe(pipe)
