@@ -6,7 +6,7 @@ from benchmarks.bench import Bench, Rows, distance, options, table
 from benchmarks.world.trials import showing
 from ccs_diffusion.diffusion.calls import INPUT, POOLED, TEXT
 
-NAMES = ("dog", "car", "Van Gogh", "mosaic")
+NAMES = ("Van Gogh", "mosaic", "pencil sketch", "pop art")
 CHOICES = (
     "input image text pooled",
     "image text pooled",
