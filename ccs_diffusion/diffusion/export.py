@@ -151,9 +151,9 @@ def convert(probe: Probe, edit: Edit) -> tuple[dict[str, Map], Exported]:
     # Where the text stream is ragged, a norm comes before its first layer, and no LoRA can hold the edit there.
     if not (held := {site: g for site, g in own.items() if site != INPUT or not probe.family.ragged}):
         raise ValueError(f"No LoRA of {probe.family.name} can act at {INPUT!r}. Export the edit with other `blocks`.")
+    whole = change(denoiser, Move(own), sample.trials)
     if len(held) < len(own):  # the other sites make up for it
-        part, whole = (change(denoiser, Move(x), sample.trials) for x in (held, own))
-        gain = best_gain(part, whole)
+        gain = best_gain(change(denoiser, Move(held), sample.trials), whole)
         held = {site: replace(g, read=gain * g.read, offset=gain * g.offset) for site, g in held.items()}
     maps = _ungated(denoiser, held, sample, stay)
 
@@ -162,7 +162,7 @@ def convert(probe: Probe, edit: Edit) -> tuple[dict[str, Map], Exported]:
         denoiser.predict(current.call, denoiser.taps(current.call, Move(maps))) - clean
         for current, clean in capture.run(generic[:CHECKED])
     ]
-    by_lora, by_edit = (explained(change(denoiser, Move(x), sample.trials), wanted) for x in (maps, own))
+    by_lora, by_edit = (explained(x, wanted) for x in (change(denoiser, Move(maps), sample.trials), whole))
     drift = (torch.cat(drifts).square().mean() / wanted.square().mean()).sqrt().nan_to_num(0, 0, 0)
     return maps, Exported(by_lora, by_edit, float(drift))
 
