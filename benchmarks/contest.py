@@ -47,20 +47,26 @@ class Contestant:
         return Concept.load(path)
 
     def _strength(self, kind: str) -> float:
-        """Of four, the one with the fewest failures on validation prompts, and then the least distance."""
+        """The one with the fewest failures on validation prompts, and then the least distance.
+
+        The method's usual four are tried, and then one to either side of the best, which may lie outside them.
+        """
         if self.ours:
             return 1.0
         if (path := self.folder / f"{self.label} {kind}.json").exists():
             return json.loads(path.read_text())
         name, bench = ALONE[kind == "style"], self.bench
-        trials = showing(name, 12, VALIDATION)[1:]
+        trials = showing(name, 17, VALIDATION)[1:]
         rests = [trial.without(name) for trial in trials]
 
+        @cache
         def cost(strength: float) -> tuple[float, float]:
             after = bench.call(trials, [self.concept(name).remove(strength, gate=self.gated)]).images
             return -bench.right(after, rests), distance(after, bench.unedited(rests))
 
-        path.write_text(str(best := min(METHODS[self.method].strengths, key=cost)))
+        first = min(usual := METHODS[self.method].strengths, key=cost)
+        step = 1.4 if first in (usual[0], usual[-1]) else 1.15
+        path.write_text(str(best := min((first, first / step, first * step), key=cost)))
         return best
 
     def draw(self, trials: Sequence[Any], names: Sequence[str]) -> list[Any]:

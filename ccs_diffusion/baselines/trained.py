@@ -11,6 +11,7 @@ from ccs_diffusion.core.steers import Delta, LowRank, Units
 
 LASSO = 1e-5  # the weight of either part of LinEAS's sparse group lasso
 HEADS = 0.1  # the share of heads that LoFiT keeps
+FEWEST_HEADS = 32  # or half of them, on a model so small that a tenth is too few to carry an edit
 
 
 class Trainable(nn.Module):
@@ -85,7 +86,7 @@ def lofit(
         s: a.detach().view(projections[s][2], -1).norm(dim=1) for s, a in zip(W, scaling.parameters(), strict=True)
     }
     everyone = torch.cat(list(norms.values()))
-    least = everyone.topk(max(round(HEADS * len(everyone)), 1)).values[-1]
+    least = everyone.topk(max(round(HEADS * len(everyone)), min(FEWEST_HEADS, len(everyone) // 2), 1)).values[-1]
     write = {
         s: W[s] * (x >= least).repeat_interleave(W[s].shape[1] // len(x)) * _size(tokens[s])
         for s, x in norms.items()
