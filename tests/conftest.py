@@ -58,12 +58,12 @@ def pop(demo):
 
 @pytest.fixture(scope="session", params=list(tiny.FAMILIES))
 def fitted(request):
-    """A tiny random pipeline of each family, and a style fitted on it: a style has every kind of site."""
+    """A tiny random pipeline of each family, and a concept fitted on it."""
     pipe = tiny.build(request.param)
-    return pipe, tiny.fit(pipe, kind="style")
+    return pipe, tiny.fit(pipe)
 
 
 @pytest.fixture(scope="session")
 def sd():
     pipe = tiny.build("sd")
-    return pipe, tiny.fit(pipe, kind="style")
+    return pipe, tiny.fit(pipe)

@@ -17,7 +17,6 @@ from ccs_diffusion.core.subspace import Subspace
 from ccs_diffusion.core.tokens import Twins
 from ccs_diffusion.core.trees import part, rounded
 
-STAY = 0.1  # the weight of the background among the tokens that stay, where either side of the pairs has 1
 RIDGE = 1e-6
 SOURCES: tuple[Source, ...] = ("output", "heads")
 BROAD = 0.8  # the shrinkage of Σ for reading h: with less, the map keys on faint traces of the very word
@@ -76,7 +75,7 @@ def _fit_reading(
 
     present, absent = sides(fitted)
     neutral = features(background.neutral[source].unpack(mean.device), background.band)
-    gram = sum(weight * x.mT @ x / x.shape[1] for weight, x in ((1, present), (1, absent), (STAY, neutral)))
+    gram = sum(x.mT @ x / x.shape[1] for x in (present, absent, neutral))
     target = -present.mT @ (fitted.delta @ subspace.read).double() / present.shape[1]
 
     small = sorted({min(2**i, rank) for i in range(rank.bit_length() + 1)})

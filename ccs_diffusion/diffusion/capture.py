@@ -47,6 +47,13 @@ class Capture(capture.Capture):
         noise = torch.randn((len(like) + 1) // 2, *like.shape[1:], generator=self.generator)
         return noise.repeat_interleave(2, dim=0)[: len(like)].to(like.device)
 
+    def shown(self, current: Pass, observe: Observer | None) -> Tensor:
+        sites = self.denoiser.sites if observe or len(current.free) < len(current.call) else ()
+        clean = self.denoiser.predict(current.call, {site: partial(_tap, observe, current, site) for site in sites})
+        if not clean.isfinite().all():
+            raise ValueError("The denoiser's output is not finite. Load the model in float32 or bfloat16.")
+        return clean
+
     def run(
         self, captions: Sequence[str], observe: Observer | None = None, *, paired: bool = False, passes: int = 2
     ) -> Iterator[tuple[Pass, Tensor]]:
@@ -67,11 +74,7 @@ class Capture(capture.Capture):
             x = self.noise(call.latents)
             for i in range(passes):
                 current = Pass(call.at(x, t), captions[done : done + len(call)], schedule.band(t), i == 0, leader)
-                sites = self.denoiser.sites if observe or paired else ()
-                clean = self.denoiser.predict(current.call, {s: partial(_tap, observe, current, s) for s in sites})
-                if not clean.isfinite().all():
-                    raise ValueError("The denoiser's output is not finite. Load the model in float32 or bfloat16.")
-                yield current, clean
+                yield current, (clean := self.shown(current, observe))
                 t = schedule.time(spread)
                 x = schedule.renoise(clean, self.noise(x), t)
             done += len(call)
@@ -85,7 +88,7 @@ class Capture(capture.Capture):
         count = min(max(count, FEWEST), int((weights > 0).sum(1).min()))
         chosen = torch.multinomial(weights, count, generator=self.generator)
         if paired:
-            chosen[1::2] = twin_tokens(ids, rows, length)[::2].gather(1, chosen[::2])
+            chosen[1::2] = twin_tokens(ids, rows, length, to_padding=site == INPUT)[::2].gather(1, chosen[::2])
         return seen.at(tuple(moved([torch.arange(rows)[:, None], chosen], seen.output.device)))
 
     def trial(self, current: Pass, made: Tensor) -> Trial:

@@ -83,7 +83,7 @@ def fit_uce(probe: Probe, pairs: Sequence[Pair], neutral: Sequence[str]) -> dict
                     else [probe.tokens(x)[0][0] for x in captions[done + i : done + i + 2]]
                 )
                 ids = [(row + [-1] * len(x))[: len(x)] for row, x in zip(ids, rows[i : i + 2], strict=True)]
-                guides = rows[i + 1][twin_tokens(ids, 2, max(map(len, ids)))[0, : len(c)]]
+                guides = rows[i + 1][twin_tokens(ids, 2, max(map(len, ids)), bool(family.stream))[0, : len(c)]]
             text.update(c, guides)
             if vectors is not None:
                 pooled.update(vectors[i : i + 1], vectors[i + 1 : i + 2] if guided else None)

@@ -1,7 +1,7 @@
 """A pipeline's denoiser as the method sees it: named sites, and calls that can be tapped or taken over."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -58,8 +58,8 @@ class Denoiser(Network):
                 undo.callback(self.module.disable_gradient_checkpointing)
             yield
 
-    def backups(self, edited: Collection[str]) -> list[str]:
-        return list(filter(is_image, edited)) if INPUT in edited else []
+    def overlapping(self) -> list[str]:
+        return [INPUT, *filter(is_image, self.sites)] if INPUT in self.sites else []
 
     def band(self, call: Call) -> Tensor:
         return self.schedule.band(call.time)

@@ -58,10 +58,8 @@ class PictureFitter(Fitter):
     def gate_fitter(self, capture: Any, plan: Captions) -> GateFitter:
         return GateFitter(capture, plan, self.background + self.placebos)
 
-    def sites(self, request: Request) -> list[str]:
-        """With an object's word undone as it enters, a prompt that names two objects comes out wrong more often."""
-        early = request.kind == "style" and METHODS[self.recipe.method].ours
-        return [site for site in self.probe.denoiser.sites if early or site != INPUT]
+    def sites(self) -> list[str]:
+        return [site for site in self.probe.denoiser.sites if METHODS[self.recipe.method].ours or site != INPUT]
 
     def adding(self, batch: Batch, subspace: Subspace, capture: Any) -> dict[str, Map]:
         """The text as it enters has no token for a concept that it does not name."""

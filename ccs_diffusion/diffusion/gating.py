@@ -20,7 +20,7 @@ PAIRS = 48  # the most that the gate learns from, and PER_NAME more for each of 
 
 
 class GateFitter:
-    """Watches the pairs go by for the rows that run freely, and then runs only the captions that it still lacks."""
+    """Watches the pairs go by for the rows that run freely, and then runs only what it still lacks."""
 
     def __init__(self, capture: Capture, captions: Captions, generic: list[str]) -> None:
         """`generic` is the background, followed by the placebos."""
@@ -29,6 +29,7 @@ class GateFitter:
         present, absent = zip(*captions.pairs[:most], *captions.unpaired[:most], strict=True)
         self.has_concept = dict.fromkeys(chain(absent, *captions.keep.values()), False) | dict.fromkeys(present, True)
         self.work, self.seen = len(self.has_concept), list[str]()
+        self.paired: list[Pass] = []  # whose followers need no second encoding
         self.looks: dict[str, list[Packed]] = {site: [] for site in capture.gate_sites}
 
     def observe(self, site: str, seen: Activations, current: Pass) -> None:
@@ -37,8 +38,16 @@ class GateFitter:
             self.looks[site].append(map_tensors(lambda x: x[wanted], self.capture.looks(site, seen, current)))
             if site == self.capture.gate_sites[0]:
                 self.seen += [current.captions[current.free[i]] for i in wanted]
+                self.paired += [current] * bool(self._lacking(current))
+
+    def _lacking(self, current: Pass) -> list[int]:
+        rows = {text: row for row, text in enumerate(current.captions) if text in self.has_concept}
+        return [row for text, row in rows.items() if text not in self.seen]
 
     def result(self, survey: Survey) -> Gating:
+        for current in self.paired:
+            if rows := self._lacking(current):
+                self.capture.shown(current.freely(rows), self.observe)
         lacking = [text for text in self.has_concept if text not in self.seen]
         self.capture.progress.update(len(self.has_concept) - len(lacking))
         for _ in self.capture.run(lacking, self.observe, passes=1):

@@ -19,7 +19,7 @@ from ccs_diffusion import demo
 from ccs_diffusion.concept import Concept, Edit, listed, some
 from ccs_diffusion.core.orthogonalise import Scheme
 from ccs_diffusion.diffusion.capture import Capture
-from ccs_diffusion.diffusion.denoiser import Denoiser
+from ccs_diffusion.diffusion.denoiser import Denoiser, is_image
 from ccs_diffusion.diffusion.diagnosing import Watching
 from ccs_diffusion.diffusion.export import Exported, export, require_exportable
 from ccs_diffusion.diffusion.families import Family, family_of
@@ -177,6 +177,8 @@ class CCSPipeline(DiffusionPipeline):
             raise ValueError("`edits` is empty. Give one, such as `concept.remove()`.")
         if not all(move.maps for e in edits for move in e.moves):
             raise ValueError("A heat map shows an edit inside a subspace, and a baseline has none. Use one of ours.")
+        if not any(is_image(site) and e.acts_at(site) for e in edits for site in e.concept.sites):
+            raise ValueError("These edits act only on the text, which has no place in a picture. Leave out `blocks`.")
         kwargs |= {"prompt": prompt, "output_type": "pil", "return_dict": True}
         with self._steered(Watching, edits, (), kwargs) as watching:
             images = self._stock.__call__(self, **kwargs).images

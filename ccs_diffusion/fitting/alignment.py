@@ -9,20 +9,32 @@ import torch
 from torch import Tensor
 
 
+def _last_pad(row: tuple[int, ...], start: int) -> int:
+    """Where the next padding ends, or else the row. A row that joins two encoders' tokens is padded twice."""
+    padding = (i for i in range(max(start, 2), len(row) - 1) if row[i - 2] == row[i - 1] == row[i] != row[i + 1])
+    return next(padding, len(row) - 1)
+
+
 @lru_cache(maxsize=256)
-def align(own: tuple[int, ...], other: tuple[int, ...]) -> list[int]:
-    """A position in `other` for each of `own`: shared runs match, and differing words match in proportion."""
+def align(own: tuple[int, ...], other: tuple[int, ...], to_padding: bool) -> list[int]:
+    """A position in `other` for each of `own`: shared runs match, and differing words match in proportion.
+
+    A word that `other` lacks matches the next token, or with `to_padding` a pad. The next token is often another
+    object, so an edit of the words themselves would learn to leave a vague one behind.
+    """
     twins = []
-    for _, i, i_end, j, j_end in SequenceMatcher(None, own, other, autojunk=False).get_opcodes():
+    for change, i, i_end, j, j_end in SequenceMatcher(None, own, other, autojunk=False).get_opcodes():
+        if to_padding and change == "delete":
+            j = j_end = _last_pad(other, j)
         twins += [min(j + step * (j_end - j) // (i_end - i), len(other) - 1) for step in range(i_end - i)]
     return twins
 
 
-def twin_tokens(ids: Sequence[Sequence[int]] | None, rows: int, length: int) -> Tensor:
+def twin_tokens(ids: Sequence[Sequence[int]] | None, rows: int, length: int, to_padding: bool = False) -> Tensor:
     """[rows, length]: for rows in twos, each token's position in the other row. Past a row's end it is its own."""
     twins = torch.arange(length).repeat(rows, 1)
     for row, own in enumerate(ids or ()):
-        aligned = align(tuple(own[:length]), tuple((ids or ())[row ^ 1][:length]))
+        aligned = align(tuple(own[:length]), tuple((ids or ())[row ^ 1][:length]), to_padding)
         twins[row, : len(aligned)] = torch.tensor(aligned)
     return twins
 

@@ -11,7 +11,7 @@ from ccs_diffusion.fitting.capture import Trial
 from ccs_diffusion.fitting.network import Network
 
 GAINS = (0.5, 3.0)
-BACKUP = 0.5  # never 0: the backups catch other words for the concept, which the held-out pairs do not have
+EASED = 0.6  # not left to the held-out pairs, which lack the other words for the concept that later sites catch
 NEAR_ONE = 0.05  # a gain this close to 1 is not worth another pass
 
 
@@ -33,19 +33,15 @@ def best_gain(changed: Tensor, wanted: Tensor) -> float:
     return float((changed @ wanted / changed.square().sum()).nan_to_num(1).clamp(*GAINS))
 
 
-def calibrate(
-    network: Network, maps: dict[str, Map], trials: Sequence[Trial], backups: Sequence[str] = ()
-) -> tuple[Move, float]:
-    """The maps with the gain that explains most, and that share. Those at `backups` may be turned down."""
-    eased = {
-        site: replace(maps[site], read=BACKUP * maps[site].read, offset=BACKUP * maps[site].offset).rounded()
-        for site in backups
-    }
-    wanted, moves = difference(trials), [Move(maps), *[Move(maps | eased)] * bool(eased)]
-    changes = {move: change(network, move, trials) for move in moves}
-    tried = {move: explained(changed, wanted) for move, changed in changes.items()}
-    changed = changes[best := max(tried, key=tried.__getitem__)]
+def eased(g: Map) -> Map:
+    return replace(g, read=EASED * g.read, offset=EASED * g.offset).rounded()
+
+
+def calibrate(network: Network, maps: dict[str, Map], trials: Sequence[Trial]) -> tuple[Move, float]:
+    """The maps with the gain that explains most, and that share."""
+    wanted, changed = difference(trials), change(network, move := Move(maps), trials)
+    tried = {move: explained(changed, wanted)}
     if abs((gain := best_gain(changed, wanted)) - 1) > NEAR_ONE:
-        move = Move(best.maps, gain)
+        move = Move(maps, gain)
         tried[move] = explained(change(network, move, trials), wanted)
     return max(tried.items(), key=lambda item: item[1])

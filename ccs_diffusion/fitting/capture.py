@@ -30,6 +30,11 @@ class Pass:
     def free(self) -> list[int]:
         return [row for row, leader in enumerate(self.leader) if row == leader]
 
+    def freely(self, rows: list[int]) -> Pass:
+        """These rows, with no leader."""
+        captions = [self.captions[row] for row in rows]
+        return Pass(self.call.rows(rows), captions, self.band[rows], self.first, list(range(len(rows))))
+
 
 @dataclass(frozen=True)
 class Trial:

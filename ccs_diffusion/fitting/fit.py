@@ -136,7 +136,7 @@ class Fitter(ABC):
         lineas = self.recipe.method == "lineas"
         return trained.lineas(h) if lineas else trained.loreft(h, self.recipe.rank, capture.generator)
 
-    def sites(self, request: Request) -> Sequence[str]:
+    def sites(self) -> Sequence[str]:
         """Where its edit acts. Naming none means everywhere."""
         return ()
 
@@ -212,7 +212,7 @@ class Fitter(ABC):
         gate, ours, (fitted, checked) = self.gate_fitter(capture, plan), METHODS[recipe.method].ours, split(plan.pairs)
         moves, shares = {}, dict[str, float]()
         if ours or recipe.losses:
-            sample = Sample(capture, plan.pairs, gate.observe if recipe.gate else None, self.sites(request))
+            sample = Sample(capture, plan.pairs, gate.observe if recipe.gate else None, self.sites())
             held_out = sample.trials
             if ours:
                 solved = solve(

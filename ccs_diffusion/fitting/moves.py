@@ -13,7 +13,7 @@ from ccs_diffusion.core.paired import fit_paired
 from ccs_diffusion.core.subspace import Subspace
 from ccs_diffusion.core.tokens import unpacked
 from ccs_diffusion.core.transport import TOWARDS_IDENTITY, fit_transport
-from ccs_diffusion.fitting.calibration import calibrate, change, difference, explained
+from ccs_diffusion.fitting.calibration import calibrate, change, difference, eased, explained
 from ccs_diffusion.fitting.capture import Trial
 from ccs_diffusion.fitting.network import Network
 from ccs_diffusion.fitting.recipe import Recipe
@@ -80,11 +80,12 @@ def learn(
 ) -> Learned:
     """Calibrate the default map, or train the recipe's from its closed form: on `unpaired`, if that is given."""
     network, trained_on = sample.capture.network, unpaired or sample
+    maps = solved.maps | {site: eased(solved.maps[site]) for site in network.overlapping()}
     if not recipe.losses:
-        return Learned(*calibrate(network, solved.maps, sample.trials, network.backups(solved.maps)))
+        return Learned(*calibrate(network, maps, sample.trials))
 
     adapters, energy = {}, 0.0
-    for site, g in solved.maps.items():
+    for site, g in maps.items():
         t = unpacked(trained_on.fitted[site], "cpu")
         if recipe.method == "ot":
             g = fit_transport(t.output + t.delta, t.output, g.subspace)

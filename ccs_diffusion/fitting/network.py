@@ -1,7 +1,7 @@
 """A model as a fit sees it: named sites, and calls that can be tapped."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -40,8 +40,8 @@ class Network(ABC):
     def checkpointed(self) -> AbstractContextManager[None]:
         """With gradient checkpointing on."""
 
-    def backups(self, edited: Collection[str]) -> list[str]:
-        """Of the edited sites, those that are left only what earlier ones miss."""
+    def overlapping(self) -> list[str]:
+        """The sites whose maps, each fitted as if alone, together take away too much."""
         return []
 
     def predict(self, call: Call, taps: Mapping[str, Tap]) -> Tensor:

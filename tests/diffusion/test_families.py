@@ -121,14 +121,19 @@ def test_every_stream_is_a_site(fitted):
         assert list(filter(concept.remove(blocks=site).acts_at, concept.sites)) == [site]
 
 
-def test_the_text_as_it_enters_is_edited_only_to_remove_a_style(fitted):
+def test_the_text_as_it_enters_is_edited_only_to_remove(fitted):
     pipe, concept = fitted
     assert torch.equal(*(tiny.latents(pipe, edits=[concept.add(blocks=x)]) for x in (concept.sites, None)))
     with pytest.raises(ValueError, match="puts nothing in" if INPUT in concept.sites else "matches no site"):
         concept.add(blocks=INPUT)
     maps = {site: g for site, g in concept.moves["remove"].maps.items() if site != INPUT}
-    assert INPUT not in tiny.fit(pipe).sites
     assert overlap([concept, replace(concept, moves={"remove": Move(maps)})])[0, 1] > 0.99
+
+
+def test_an_edit_of_the_text_alone_has_no_heat_map():
+    pipe = tiny.build("flux")
+    with pytest.raises(ValueError, match="act only on the text"):
+        pipe.heat_map("a dog", tiny.fit(pipe).remove(blocks=[INPUT, POOLED]))
 
 
 def test_each_picture_has_its_own_gate(fitted):
@@ -145,7 +150,7 @@ def test_each_picture_has_its_own_gate(fitted):
 def test_a_fit_repeats_exactly_and_leaves_no_trace(fitted, tmp_path):
     pipe, concept = fitted
     before, processors, state = tiny.latents(pipe), tiny.processors(pipe), torch.get_rng_state()
-    tiny.fit(pipe, kind="style").save(tmp_path / "again")
+    tiny.fit(pipe).save(tmp_path / "again")
     assert torch.equal(torch.get_rng_state(), state)
     edited = [
         tiny.latents(pipe, edits=[c.remove(gate=False), c.add()]) for c in (concept, Concept.load(tmp_path / "again"))
@@ -158,7 +163,7 @@ def test_a_fit_repeats_exactly_and_leaves_no_trace(fitted, tmp_path):
 @pytest.mark.parametrize("method", ["ot", "adapter"])
 def test_trained_methods_fit_and_edit(fitted, method):
     pipe, _ = fitted
-    start, trained = (tiny.fit(pipe, kind="style", method=method, training={"steps": steps}) for steps in (0, 3))
+    start, trained = (tiny.fit(pipe, method=method, training={"steps": steps}) for steps in (0, 3))
     assert trained.checks.loss_before == start.checks.loss_after != trained.checks.loss_after
     options, rows = guidance(pipe, True)
     assert changed(pipe, [trained.remove(gate=False)], **options) == 4 * rows
@@ -194,7 +199,7 @@ def test_a_fit_decodes_and_times_as_the_stock_call_does(fitted):
 @pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if not name.startswith("pixart")])
 def test_the_stock_loader_reproduces_an_exported_edit(family, tmp_path):
     pipe = tiny.build(family)
-    edit = tiny.fit(pipe, kind="style").remove(1.5)
+    edit = tiny.fit(pipe).remove(1.5)
     pipe.export_lora(edit, tmp_path / "lora.safetensors", generation=tiny.generation(pipe))
     with torch.no_grad():
         looking = probe(pipe)
@@ -205,9 +210,15 @@ def test_the_stock_loader_reproduces_an_exported_edit(family, tmp_path):
 
 
 def test_text_tokens_align_around_the_concept():
-    assert align((1, 2, 9, 9, 3, 0), (1, 2, 3, 0, 0, 0))[:2] == [0, 1]
-    assert align((1, 2, 9, 9, 3, 0), (1, 2, 3, 0, 0, 0))[4:] == [2, 3]
-    assert align((1, 7, 3), (1, 8, 3)) == [0, 1, 2]
+    assert align((1, 2, 9, 9, 3, 0), (1, 2, 3, 0, 0, 0), to_padding=False) == [0, 1, 2, 2, 2, 3]
+    assert align((1, 2, 9, 9, 3, 0), (1, 2, 3, 0, 0, 0), to_padding=True) == [0, 1, 5, 5, 2, 3]
+    assert align((1, 7, 3), (1, 8, 3), to_padding=True) == [0, 1, 2]
+
+
+def test_a_word_that_goes_matches_its_own_encoders_padding():
+    present, absent = (1, 9, 2, 0, 0, 0, 5, 8, 6, 4, 4, 4), (1, 2, 0, 0, 0, 0, 5, 6, 4, 4, 4, 4)
+    twins = align(present, absent, to_padding=True)
+    assert (twins[present.index(9)], twins[present.index(8)]) == (5, 11)
 
 
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction", "sample"])
