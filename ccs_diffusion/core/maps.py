@@ -41,6 +41,10 @@ class Map:
         """With each coordinate's move multiplied by its knob."""
         return replace(self, free=self.write * knobs[: self.write.shape[1]])
 
+    def times(self, factor: float) -> Map:
+        """With its whole move multiplied by a positive factor. Unlike `scaled`, it still writes with E itself."""
+        return replace(self, read=factor * self.read, offset=factor * self.offset)
+
     def rounded(self) -> Map:
         """As a file will hold it. Offsets, which cancel a large mean, are left alone."""
         bases = map_tensors(lambda x: rounded(x) if x.ndim > 1 else x.detach(), self)

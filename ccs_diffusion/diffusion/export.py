@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from os import PathLike
 from typing import Any
@@ -154,7 +154,7 @@ def convert(probe: Probe, edit: Edit) -> tuple[dict[str, Map], Exported]:
     whole = change(denoiser, Move(own), sample.trials)
     if len(held) < len(own):  # the other sites make up for it
         gain = best_gain(change(denoiser, Move(held), sample.trials), whole)
-        held = {site: replace(g, read=gain * g.read, offset=gain * g.offset) for site, g in held.items()}
+        held = {site: g.times(gain) for site, g in held.items()}
     maps = _ungated(denoiser, held, sample, stay)
 
     wanted = difference(sample.trials)

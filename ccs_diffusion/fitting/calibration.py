@@ -1,7 +1,6 @@
 """How near an edit brings the model's prediction to the counterfactual one, on held-out pairs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ from ccs_diffusion.fitting.capture import Trial
 from ccs_diffusion.fitting.network import Network
 
 GAINS = (0.5, 3.0)
-EASED = 0.6  # not left to the held-out pairs, which lack the other words for the concept that later sites catch
 NEAR_ONE = 0.05  # a gain this close to 1 is not worth another pass
 
 
@@ -31,10 +29,6 @@ def explained(changed: Tensor, wanted: Tensor) -> float:
 def best_gain(changed: Tensor, wanted: Tensor) -> float:
     """The change is close to linear in the gain, so one least-squares step from 1 lands near the best."""
     return float((changed @ wanted / changed.square().sum()).nan_to_num(1).clamp(*GAINS))
-
-
-def eased(g: Map) -> Map:
-    return replace(g, read=EASED * g.read, offset=EASED * g.offset).rounded()
 
 
 def calibrate(network: Network, maps: dict[str, Map], trials: Sequence[Trial]) -> tuple[Move, float]:

@@ -13,7 +13,7 @@ from ccs_diffusion.core.paired import fit_paired
 from ccs_diffusion.core.subspace import Subspace
 from ccs_diffusion.core.tokens import unpacked
 from ccs_diffusion.core.transport import TOWARDS_IDENTITY, fit_transport
-from ccs_diffusion.fitting.calibration import calibrate, change, difference, eased, explained
+from ccs_diffusion.fitting.calibration import calibrate, change, difference, explained
 from ccs_diffusion.fitting.capture import Trial
 from ccs_diffusion.fitting.network import Network
 from ccs_diffusion.fitting.recipe import Recipe
@@ -80,7 +80,7 @@ def learn(
 ) -> Learned:
     """Calibrate the default map, or train the recipe's from its closed form: on `unpaired`, if that is given."""
     network, trained_on = sample.capture.network, unpaired or sample
-    maps = solved.maps | {site: eased(solved.maps[site]) for site in network.overlapping()}
+    maps = solved.maps | {site: solved.maps[site].times(x).rounded() for site, x in network.shares().items()}
     if not recipe.losses:
         return Learned(*calibrate(network, maps, sample.trials))
 

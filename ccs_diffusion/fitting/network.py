@@ -40,9 +40,9 @@ class Network(ABC):
     def checkpointed(self) -> AbstractContextManager[None]:
         """With gradient checkpointing on."""
 
-    def overlapping(self) -> list[str]:
-        """The sites whose maps, each fitted as if alone, together take away too much."""
-        return []
+    def shares(self) -> dict[str, float]:
+        """What to scale some sites' maps by: each is fitted as if alone, and together they take away too much."""
+        return {}
 
     def predict(self, call: Call, taps: Mapping[str, Tap]) -> Tensor:
         with self.tapped(call, taps) as through:
