@@ -11,7 +11,7 @@ from ccs_diffusion.core.steers import Delta, LowRank, Units
 
 LASSO = 1e-5  # the weight of either part of LinEAS's sparse group lasso
 HEADS = 0.1  # the share of heads that LoFiT keeps
-FEWEST_HEADS = 32  # or half of them, on a model so small that a tenth is too few to carry an edit
+FEWEST_HEADS = 32  # or half of all, if that is less: a tenth of a UNet's heads is too few to carry an edit
 
 
 class Trainable(nn.Module):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ccs_diffusion.core.maps import Map, Move
 from ccs_diffusion.core.moments import rms
-from ccs_diffusion.core.trees import map_tensors, moved, rounded
+from ccs_diffusion.core.trees import map_tensors, moved
 
 
 class Adapter(nn.Module):
@@ -36,8 +36,7 @@ class Adapter(nn.Module):
         return replace(self.start, read=self.start.read + change, offset=offset, free=free)
 
     def result(self) -> Map:
-        g = map_tensors(torch.detach, self())
-        return moved(replace(g, offset=g.offset + self.origin @ (g.read - rounded(g.read))).rounded(), "cpu")
+        return moved(map_tensors(torch.detach, self()).rounded_about(self.origin), "cpu")
 
 
 class Adapters(nn.Module):

@@ -50,6 +50,10 @@ class Map:
         bases = map_tensors(lambda x: rounded(x) if x.ndim > 1 else x.detach(), self)
         return replace(bases, offset=self.offset.detach())
 
+    def rounded_about(self, mean: Tensor) -> Map:
+        """The same, with offsets that make up for the rounding at the tokens' mean [1, d]."""
+        return replace(self, offset=self.offset + mean @ (self.read - rounded(self.read))).rounded()
+
 
 @dataclass(frozen=True, eq=False)
 class Move:

@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 
-def _last_pad(row: tuple[int, ...], start: int) -> int:
-    """Where the next padding ends, or else the row. A row that joins two encoders' tokens is padded twice."""
-    padding = (i for i in range(max(start, 2), len(row) - 1) if row[i - 2] == row[i - 1] == row[i] != row[i + 1])
-    return next(padding, len(row) - 1)
+def _last_pad(row: tuple[int, ...], start: int, longer: tuple[int, ...]) -> int:
+    """Where padding ends: the first after `start`, as two encoders' tokens are padded twice. Else the row's end.
+
+    Padding is a run of a token that the row has more of than the row of the `longer` caption.
+    """
+    more = Counter(row) - Counter(longer)
+    ends = [i for i in range(1, len(row)) if row[i - 1] == row[i] in more and row[i + 1 : i + 2] != (row[i],)]
+    return min(ends, key=lambda i: (i < start, i), default=len(row) - 1)
 
 
 @lru_cache(maxsize=256)
@@ -25,7 +29,7 @@ def align(own: tuple[int, ...], other: tuple[int, ...], to_padding: bool) -> lis
     twins = []
     for change, i, i_end, j, j_end in SequenceMatcher(None, own, other, autojunk=False).get_opcodes():
         if to_padding and change == "delete":
-            j = j_end = _last_pad(other, j)
+            j = j_end = _last_pad(other, j, own)
         twins += [min(j + step * (j_end - j) // (i_end - i), len(other) - 1) for step in range(i_end - i)]
     return twins
 

@@ -80,7 +80,13 @@ def learn(
 ) -> Learned:
     """Calibrate the default map, or train the recipe's from its closed form: on `unpaired`, if that is given."""
     network, trained_on = sample.capture.network, unpaired or sample
-    maps = solved.maps | {site: solved.maps[site].times(x).rounded() for site, x in network.shares().items()}
+    shares = network.shares()
+
+    def shared(site: str, g: Map) -> Map:
+        mean = sample.fitted[site][0].of(g.source)[0].mean
+        return g.times(shares[site]).rounded_about(mean) if site in shares else g
+
+    maps = {site: shared(site, g) for site, g in solved.maps.items()}
     if not recipe.losses:
         return Learned(*calibrate(network, maps, sample.trials))
 
@@ -88,7 +94,7 @@ def learn(
     for site, g in maps.items():
         t = unpacked(trained_on.fitted[site], "cpu")
         if recipe.method == "ot":
-            g = fit_transport(t.output + t.delta, t.output, g.subspace)
+            g = shared(site, fit_transport(t.output + t.delta, t.output, g.subspace))
             adapters[site] = Adapter(g, g.subspace.read, t.output + t.delta, t.delta, "diagonal")
         else:
             form = "free" if recipe.training.free else "full"

@@ -219,6 +219,9 @@ def test_a_word_that_goes_matches_its_own_encoders_padding():
     present, absent = (1, 9, 2, 0, 0, 0, 5, 8, 6, 4, 4, 4), (1, 2, 0, 0, 0, 0, 5, 6, 4, 4, 4, 4)
     twins = align(present, absent, to_padding=True)
     assert (twins[present.index(9)], twins[present.index(8)]) == (5, 11)
+    assert align((9, 7, 7, 7, 2, 0, 0), (7, 7, 7, 2, 0, 0, 0), to_padding=True)[0] == 6  # "2000" is no padding
+    assert align((0, 0, 1, 9, 2, 3), (0, 0, 0, 1, 2, 3), to_padding=True)[3] == 2
+    assert align((1, 9, 2, 3), (1, 2, 3), to_padding=True)[1] == 2
 
 
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction", "sample"])
