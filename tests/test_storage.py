@@ -34,7 +34,7 @@ def test_a_reloaded_concept_is_the_same_and_its_bases_are_float16(sd, path):
     [
         (lambda p: p.write_bytes(p.read_bytes()[:-9]), "damaged"),
         (lambda p: p.write_bytes(p.read_bytes()[:-9] + b"123456789"), "damaged"),
-        (lambda p: p.write_bytes(p.read_bytes().replace(b"style", b"stylx")), "damaged"),
+        (lambda p: p.write_bytes(p.read_bytes().replace(b"object", b"objecx")), "damaged"),
         (lambda p: p.write_bytes(b""), "damaged"),
         (lambda p: torch.save({}, p), "damaged"),
         (lambda p: safetensors.torch.save_file({"w": torch.ones(1)}, p), "not a concept file"),
