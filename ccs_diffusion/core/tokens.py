@@ -49,8 +49,8 @@ class Twins[T]:
 
 
 def twins(present: Activations, absent: Activations, band: Tensor, keep: int) -> Twins[Packed]:
-    """The first `keep` tokens of each row. A token and its twin are clipped alike."""
-    scale = torch.minimum(*(outlier_scale(side.heads.float()) for side in (present, absent)))[:, :keep]
+    """The first `keep` tokens of each row. The further an outlier is past the cap, the less it and its twin count."""
+    scale = torch.minimum(*(outlier_scale(side.heads.float()) for side in (present, absent)))[:, :keep].square()
 
     def pack(with_it: Tensor, without: Tensor) -> tuple[Packed, Packed]:
         with_it, without = ((x[:, :keep] * scale).flatten(0, 1) for x in (with_it, without))

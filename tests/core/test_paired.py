@@ -51,7 +51,7 @@ def learn(huge_channels=False, huge_tokens=False, drift=0.0, choose_rank=False):
 @pytest.mark.parametrize("trait", [{}, {"huge_channels": True}, {"huge_tokens": True}, {"drift": 3.0}], ids=str)
 def test_tokens_move_to_their_twins(trait):
     _, explained, error = learn(**trait)
-    assert error < 0.12  # holding the background still shrinks the move a little
+    assert error < 0.03
     assert explained > 0.85
 
 

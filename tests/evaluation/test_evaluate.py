@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from ccs_diffusion import CCSPipeline, ClipScorer, evaluate
-from ccs_diffusion.evaluation.verdict import LEAST_REMOVED
 
 HOSTILE = "=1+1 a dog <script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"> {{ 7*7 }}"
 
@@ -40,7 +39,7 @@ def test_a_good_edit_is_good(good):
 def test_bad_edits_are_called_what_they_are(run, request, which, strength, verdict):
     evaluation = run(request.getfixturevalue(which).remove(strength))
     assert evaluation.verdict == verdict
-    assert evaluation.figures["removal"].value < LEAST_REMOVED
+    assert evaluation.figures["removal"].value < 0.7
 
 
 @pytest.mark.parametrize("damage", ["black", "noisy", "blocked"])

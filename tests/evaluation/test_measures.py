@@ -37,3 +37,7 @@ def test_damage_is_judged_against_the_unedited_pictures():
         assert visible_damage(pixels(values), [scene], scene) == name
         assert visible_damage(pixels(values), [scene, pixels(values)], pixels(values)) == ""
     assert [visible_damage(pixels(x), []) for x in pictures.values()] == ["", "black", "", "noisy", ""]
+
+    stripes, soft = pixels(ramp // 20 % 2 * 150 + 50), pixels(ramp)
+    assert visible_damage(soft, [stripes], stripes) == "washed out"
+    assert visible_damage(soft, [stripes, soft], soft) == ""  # the edges were the concept's
