@@ -1,11 +1,24 @@
 """Running a model with some weights changed. Its own tensors are set aside, never written to."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import torch
 from torch import Tensor, nn
 
 from ccs_diffusion.core.steers import Delta
+
+
+@contextmanager
+def differentiable(model: nn.Module) -> Iterator[None]:
+    """No gradient can pass weights that were loaded in inference mode, so plain views of their memory stand in."""
+    slots = [slot for owner in model.modules() for slot in (owner._parameters, owner._buffers)]
+    with ExitStack() as undo:
+        for slot in slots:
+            own = {key: x for key, x in slot.items() if x is not None and x.is_inference() and not x.is_meta}
+            undo.callback(slot.update, own)
+            slot.update({key: torch.from_dlpack(x.detach()) for key, x in own.items()})
+        yield
 
 
 class Weights:

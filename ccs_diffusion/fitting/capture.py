@@ -15,6 +15,7 @@ from ccs_diffusion.core.maps import Move
 from ccs_diffusion.core.sites import Activations
 from ccs_diffusion.fitting.network import Call, Network
 from ccs_diffusion.fitting.steps import Step, Task
+from ccs_diffusion.fitting.survey import Survey
 from ccs_diffusion.templates import Pair
 
 
@@ -85,6 +86,10 @@ class Capture(ABC):
     @abstractmethod
     def step(self, task: Task, move: Move, example: tuple[Pass, Tensor], rows: list[int]) -> Step:
         """A batch to train on, from some rows of what a paired run yielded first."""
+
+    def leans(self, pairs: Sequence[Pair], survey: Survey) -> dict[str, Tensor]:
+        """By site, a constant move [1, d] towards the concept, which the subspace is to hold. Pictures need none."""
+        return {}
 
     def trials(self, pairs: Sequence[Pair]) -> list[Trial]:
         return [self.trial(*result) for result in self.run(list(chain(*pairs)), paired=True)]

@@ -200,7 +200,7 @@ class Fitter(ABC):
         for plan in plans:
             found.append(own := dict[str, Directions]())
             for batch in Sample(self.capture(), plan.pairs).batches(self.survey):
-                top = Directions.of(batch.background.output(batch.fitted.delta), CANDIDATES * rank)
+                top = Directions.of(batch.background.output(batch.differences), CANDIDATES * rank)
                 own |= {site: part(top, i) for i, site in enumerate(batch.sites)}
         by_site = {site: SCHEMES[scheme]([own[site] for own in found], rank, weight) for site in self.survey.sites}
         return [{site: spans[i] for site, spans in by_site.items()} for i in range(len(plans))]

@@ -52,7 +52,7 @@ def subspaces(
     """`spans` are whitened directions that they must lie in."""
     for batch in sample.batches(survey):
         span = torch.stack([spans[site] for site in batch.sites]).to(batch.fitted.delta) if spans else None
-        yield batch, Subspace.fit(batch.background.output, batch.fitted.delta, rank, span)
+        yield batch, Subspace.fit(batch.background.output, batch.differences, rank, span)
 
 
 def solve(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import batched, chain
 
+import torch
 from torch import Tensor
 
 from ccs_diffusion.core.background import Background
@@ -31,6 +32,15 @@ class Batch:
     fitted: Twins[Tensor]
     checked: Twins[Tensor]
     background: Background
+    lean: Tensor  # [sites, 0 or 1, d]: see `Capture.leans`
+
+    @property
+    def differences(self) -> Tensor:
+        """What subspaces are found from: the pairs' δ, and a lean that weighs as much as all of them."""
+        if not self.lean.numel():
+            return self.fitted.delta
+        delta, lean = (self.background.output(x).norm(dim=(1, 2), keepdim=True) for x in (self.fitted.delta, self.lean))
+        return torch.cat([self.fitted.delta, (self.lean * delta / lean).nan_to_num()], dim=1)
 
 
 def split(pairs: Sequence[Pair]) -> tuple[Sequence[Pair], Sequence[Pair]]:
@@ -44,7 +54,7 @@ class Sample:
         self, capture: Capture, pairs: Sequence[Pair], also: Observer | None = None, sites: Sequence[str] = ()
     ) -> None:
         self.capture, self.also, self.sites = capture, also, sites or capture.network.sites
-        self.trials: list[Trial] = []
+        self.pairs, self.trials = pairs, list[Trial]()
         self.examples: tuple[list[tuple[Pass, Tensor]], ...] = ([], [])  # first passes: to fit, and held out
         fitted, checked = split(pairs)
         self.checked = self._run(checked, HELD_OUT_TOKENS, held_out=True)
@@ -69,7 +79,7 @@ class Sample:
         return tokens
 
     def batches(self, survey: Survey) -> Iterator[Batch]:
-        device = solver(self.capture.device)
+        device, leans = solver(self.capture.device), self.capture.leans(self.pairs, survey)
         most = max(SOLVED, sum(p.numel() for p in self.capture.network.module.parameters()) // 100)
         groups: dict[tuple[int, ...], list[str]] = {}
         for site, parts in self.fitted.items():
@@ -80,4 +90,5 @@ class Sample:
             for sites in batched(group, max(most // (width * max(count, width)), 1)):
                 sides = ([unpacked(side[site], device) for site in sites] for side in (self.fitted, self.checked))
                 fitted, checked = (stacked(side, device) for side in sides)
-                yield Batch(sites, fitted, checked, stacked([survey.sites[site] for site in sites], device))
+                lean = torch.stack([leans.get(site, torch.zeros(0, width)) for site in sites]).to(device)
+                yield Batch(sites, fitted, checked, stacked([survey.sites[site] for site in sites], device), lean)

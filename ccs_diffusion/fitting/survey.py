@@ -9,17 +9,19 @@ from ccs_diffusion import cache
 from ccs_diffusion.core.background import Background, Whitening
 from ccs_diffusion.core.tokens import Packed
 
-REVISION = 3  # of what a survey holds and how it is taken: raise it, and older ones in the cache go unused
+REVISION = 4  # of what a survey holds and how it is taken: raise it, and older ones in the cache go unused
 
 
 @dataclass(frozen=True)
 class Survey:
     key: str  # a hash of all that it depends on
     sites: dict[str, Background]
-    # The rest is for pictures.
+    # For pictures.
     looked_at: list[int] = field(default_factory=list)  # positions in the background followed by the placebos
     looks: dict[str, list[Packed]] = field(default_factory=dict)  # what the gate keeps of those captions
     spread: float = 0.0  # the mean squared difference between the first predictions of two unrelated captions
+    # For text: the covariance of the log-likelihood's gradient, by site.
+    fisher: dict[str, Whitening] = field(default_factory=dict)
 
 
 _latest: WeakKeyDictionary[Any, Survey] = WeakKeyDictionary()  # by model

@@ -16,8 +16,11 @@ from ccs_diffusion.fitting.alignment import twin_tokens
 from ccs_diffusion.fitting.capture import Capture, Observer, Pass, Trial
 from ccs_diffusion.fitting.network import WITH, WITHOUT
 from ccs_diffusion.fitting.steps import Step, Task
+from ccs_diffusion.fitting.survey import Survey
 from ccs_diffusion.language.decoder import PREDICTED, Decoder
+from ccs_diffusion.language.leaning import leans
 from ccs_diffusion.language.tokens import Tokens, encode, shared
+from ccs_diffusion.templates import Pair
 
 MOST_ROWS, TOKENS = 64, 4096  # of a batch
 
@@ -74,14 +77,12 @@ class TextCapture(Capture):
             done += len(rows)
             self.progress.update(len(rows))
 
-    def usable(self, site: str, h: Tensor, call: Tokens) -> Tensor:
-        """[rows, length]: the tokens that are not padding, the first one, or outsized."""
-        usable = self.decoder.ordinary(site, h) & call.mask.bool().to(h.device)
-        return usable.index_fill(1, usable.new_zeros(1, dtype=torch.long), False)
+    def leans(self, pairs: Sequence[Pair], survey: Survey) -> dict[str, Tensor]:
+        return leans(self.decoder, pairs, survey.fisher)
 
     def sample(self, site: str, seen: Activations, current: Pass, count: int, paired: bool = False) -> Activations:
         """A row that has fewer tokens repeats them."""
-        usable, (rows, length) = self.usable(site, seen.output, current.call).cpu(), seen.output.shape[:2]
+        usable, (rows, length) = self.decoder.usable(site, seen.output, current.call).cpu(), seen.output.shape[:2]
         good = usable & current.call.counted.cpu()
         if paired:
             twins = twin_tokens(current.call.lists(), rows, length)[WITH]
@@ -108,7 +109,7 @@ class TextCapture(Capture):
         means: dict[str, list[Tensor]] = {site: [] for site in self.decoder.sites}
 
         def observe(site: str, seen: Activations, current: Pass) -> None:
-            usable = self.usable(site, seen.output, current.call)[..., None]
+            usable = self.decoder.usable(site, seen.output, current.call)[..., None]
             means[site].append((seen.output.float().where(usable, 0).sum(1) / usable.sum(1).clamp(min=1)).cpu())
 
         for call in self.calls(captions):

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -77,6 +78,11 @@ class Decoder(Network):
     def ordinary(self, site: str, h: Tensor) -> Tensor:
         return torch.linalg.vector_norm(h, dim=2, dtype=torch.float32) <= self.limits[site]
 
+    def usable(self, site: str, h: Tensor, call: Tokens) -> Tensor:
+        """[rows, length]: the tokens that are not padding, the first one, or outsized."""
+        usable = self.ordinary(site, h) & call.mask.bool().to(h.device)
+        return usable.index_fill(1, usable.new_zeros(1, dtype=torch.long), False)
+
     @contextmanager
     def tapped(self, call: Any, taps: Mapping[str, Tap]) -> Iterator[Any]:
         """A token's edit depends on nothing but the token, so padding and the key-value cache change nothing."""
@@ -93,6 +99,12 @@ class Decoder(Network):
         head = self.module.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, args: args[0][tuple(x.to(args[0].device) for x in at)]):
             return self.module(input_ids=call.ids, attention_mask=call.mask, use_cache=False).logits.float()
+
+    def surprise(self, call: Tokens) -> Tensor:
+        """The negative log-likelihood of each token that counts, row after row."""
+        row, position = call.counted.nonzero().T
+        logits = self.logits(call, (row[None], position[None] - 1))[0]
+        return F.cross_entropy(logits, call.ids[row, position].to(logits.device), reduction="none")
 
     def run(self, call: Tokens) -> Tensor:
         first = call.ids.new_zeros(1, 1)

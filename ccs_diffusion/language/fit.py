@@ -29,7 +29,6 @@ from ccs_diffusion.templates import Pair
 
 TEXT_METHODS = [name for name, m in METHODS.items() if m.ours or name in (*SOLVERS, "lineas", "loreft")]
 SUMMED = ("actadd", "caa", "iti-c")  # each site's shift stays in the residual stream, so they share one between them
-LEAN = 5.0  # mean differences, over all sites together
 
 
 class TextFitter(Fitter):
@@ -74,8 +73,7 @@ class TextFitter(Fitter):
         return TextGateFitter(capture, plan.pairs)
 
     def adding(self, batch: Batch, subspace: Subspace, capture: Any) -> dict[str, Map]:
-        """A constant move along the mean difference."""
-        lean = LEAN / len(self.decoder.sites) * batch.fitted.delta.mean(1, keepdim=True) @ subspace.read
+        lean = batch.lean @ subspace.read
         maps = Map(subspace, "output", torch.zeros_like(subspace.read), lean.repeat(1, BANDS, 1))
         return {site: part(maps, i).rounded() for i, site in enumerate(batch.sites)}
 

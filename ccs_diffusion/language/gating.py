@@ -25,7 +25,7 @@ class TextGateFitter:
         self.tokens: dict[str, dict[str, Tensor]] = {site: {} for site in capture.decoder.sites}  # and by text
 
     def observe(self, site: str, seen: Activations, current: Pass) -> None:
-        usable = self.capture.usable(site, seen.output, current.call)
+        usable = self.capture.decoder.usable(site, seen.output, current.call)
         for row, text in enumerate(current.captions):
             if text in self.texts:
                 self.tokens[site][text] = seen.output[row, usable[row]][-TOKENS:].float().cpu()

@@ -1,30 +1,20 @@
 """Scores of texts: how likely the model finds them, whether they show a concept, and how much they repeat."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import batched, pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from ccs_diffusion.language.decoder import Decoder
-from ccs_diffusion.language.tokens import Chat, Tokens, encode, shared
+from ccs_diffusion.language.tokens import Chat, Tokens, by_length, encode, shared
 
 type Judge = Callable[[Sequence[str]], Sequence[bool]]
 
 TOKENS, ROWS = 1024, 32  # of a batch that is scored, and of one that is classified
 CLASSIFIERS = {"negativity": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "NEGATIVE")}
-
-
-def _by_length(rows: Sequence[Sequence[int]]) -> Iterator[list[int]]:
-    """The rows' numbers, in batches that need little padding."""
-    order = sorted(range(len(rows)), key=lambda i: -len(rows[i]))
-    while order:
-        size = max(TOKENS // len(rows[order[0]]), 1)
-        yield order[:size]
-        del order[:size]
 
 
 @torch.no_grad()
@@ -42,12 +32,11 @@ def surprise(decoder: Decoder, cases: Sequence[tuple[str | Chat, str]]) -> tuple
         )
         starts.append(shared(before, rows[-1]))
     sums, counts = torch.zeros(2, len(rows), dtype=torch.float64)
-    for part in _by_length(rows):
+    for part in by_length(rows, TOKENS):
         call = Tokens.of([rows[i] for i in part], decoder.module.device, [starts[i] for i in part])
-        row, position = call.counted.nonzero().T
-        logits = decoder.logits(call, (row[None], position[None] - 1))[0]
-        each = F.cross_entropy(logits, call.ids[row, position].to(logits.device), reduction="none")
-        sums.index_add_(0, torch.tensor(part)[row.cpu()], each.cpu().double())
+        sums.index_add_(
+            0, torch.tensor(part)[call.counted.nonzero()[:, 0].cpu()], decoder.surprise(call).cpu().double()
+        )
         counts[part] = call.counted.sum(1).cpu().double()
     return sums, counts
 

@@ -30,9 +30,10 @@ class _Site:
             (i, *own) for i, e in enumerate(edits) if (own := e.steers(device).get(site))
         ]
 
-    def __call__(self, seen: Activations) -> Tensor:
+    def __call__(self, seen: Activations, earlier: Tensor | float) -> Tensor:
+        """The gates read h less the `earlier` sites' moves, or one concept's edit would shut another's gate."""
         h = seen.output.float()
-        opened = (h @ self.w + self.b).clamp(0, 1)  # [rows, tokens, edits]
+        opened = ((h - earlier) @ self.w + self.b).clamp(0, 1)  # [rows, tokens, edits]
         if self.stack:
             h = h + self.stack.apply(seen, self.stack.offset[0], opened[..., self.stack.owner])
         for i, steer, strength in self.steers:
@@ -49,10 +50,15 @@ def editing(decoder: Decoder, edits: Sequence[Edit]) -> Iterator[None]:
         )
     edits = sorted((e for e in edits if not e.idle), key=lambda e: e.order)
     built = cache(lambda site, width, device: _Site(site, edits, width, device))
+    sites = [site for site in decoder.sites if any(e.acts_at(site) for e in edits)]
+    carried: dict[int, Tensor] = {}  # the sum of the moves that the stream carries on from each site
 
-    def tap(site: str, seen: Activations) -> Tensor:
-        return built(site, seen.output.shape[2], seen.output.device)(seen)
+    def tap(i: int, seen: Activations) -> Tensor:
+        h = seen.output
+        earlier = carried[i - 1].to(h.device) if i else 0.0
+        edited = built(sites[i], h.shape[2], h.device)(seen, earlier)
+        carried[i] = (edited - h).float() + earlier
+        return edited
 
-    taps = {site: partial(tap, site) for site in decoder.sites if any(e.acts_at(site) for e in edits)}
-    with decoder.tapped(None, taps):
+    with decoder.tapped(None, {site: partial(tap, i) for i, site in enumerate(sites)}):
         yield

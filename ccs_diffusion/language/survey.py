@@ -15,6 +15,7 @@ from ccs_diffusion.fitting.capture import Pass
 from ccs_diffusion.fitting.survey import REVISION, Survey, remembered
 from ccs_diffusion.language.capture import TextCapture
 from ccs_diffusion.language.decoder import Decoder
+from ccs_diffusion.language.leaning import fisher
 from ccs_diffusion.language.tokens import Tokens, encode
 
 TOKENS = 2**15  # about how many a site's moments come from
@@ -77,7 +78,8 @@ def _take(capture: TextCapture, background: Sequence[str], key: str) -> Survey:
         capture.show(
             Tokens.of([x[:BEGINNING] for x in call.lists()], capture.device), (), partial(measure, times=WEIGHT)
         )
-    return Survey(key, {site: fitter.result() for site, fitter in fitters.items()})
+    sites = {site: fitter.result() for site, fitter in fitters.items()}
+    return Survey(key, sites, fisher=fisher(capture.decoder, [background[i] for i in order]))
 
 
 def survey(decoder: Decoder, background: Sequence[str], seed: int, progress: tqdm) -> Survey:

@@ -1,6 +1,6 @@
 """Texts and chats as batches of token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -31,6 +31,15 @@ def padded(rows: Sequence[Sequence[int]], pad: int, side: str, device: torch.dev
     """The ids, and their attention mask."""
     ids = pad_sequence([torch.tensor(row) for row in rows], True, -1, side).to(device)
     return ids.where(ids >= 0, pad), (ids >= 0).long()
+
+
+def by_length(rows: Sequence[Sequence[int]], tokens: int) -> Iterator[list[int]]:
+    """The rows' numbers, in batches of about that many tokens which need little padding."""
+    order = sorted(range(len(rows)), key=lambda i: -len(rows[i]))
+    while order:
+        size = max(tokens // len(rows[order[0]]), 1)
+        yield order[:size]
+        del order[:size]
 
 
 def shared(first: Sequence[int], second: Sequence[int]) -> int:

@@ -5,10 +5,12 @@ import pytest
 import torch
 
 from ccs_diffusion import CCSLanguageModel, Concept, overlap
+from ccs_diffusion.core.maps import Move
 from ccs_diffusion.core.sites import Activations
 from ccs_diffusion.language.capture import TextCapture
 from ccs_diffusion.language.fit import TEXT_METHODS
 from ccs_diffusion.language.texts import CONCEPTS, openings, shipped, shipped_pairs
+from ccs_diffusion.language.tokens import encode
 from ccs_diffusion.methods import METHODS
 from tests.language import tiny
 from tests.language.tiny import BACKGROUND, PAIRS, PROMPTS, logits
@@ -70,6 +72,30 @@ def test_an_edit_stays_in_its_subspace_and_spares_outsized_and_ungated_tokens(ll
     assert 1 < opened.sum() < 64
     assert seen["moved"].any(1).tolist() == [False, *opened[1:].tolist()]
     torch.testing.assert_close(seen["moved"] @ subspace.read @ subspace.write.T, seen["moved"], atol=0.03, rtol=0)
+
+
+def test_an_edit_at_one_site_does_not_shut_a_gate_at_the_next(llama):
+    """With the block between them skipped, the second site sees the same stream but for that edit."""
+    lm, concept = llama
+    first, second = concept.sites[:2]
+    g, w = concept.moves["add"].maps[first], concept.gate.directions[second]
+    shutting = replace(g, free=-w[:, None].expand_as(g.write) / w.norm(), offset=torch.ones_like(g.offset))
+    other = replace(concept, name="other", moves={"add": Move({first: shutting}), "remove": Move({first: g})})
+    ids = torch.tensor([encode(lm.tokenizer, PAIRS[0][0])])
+
+    def edited_tokens(*edits):
+        seen, block = [], lm.decoder.blocks[second]
+        with (
+            lm.editing([concept.remove(blocks=second), *edits]) as model,
+            block.register_forward_hook(lambda _, given, __: seen.append(given[0]) or given[0], prepend=True),
+            block.register_forward_hook(lambda *x: seen.append(x[2])),
+        ):
+            model(ids)
+        return (seen[0] != seen[1]).any(2).flatten().tolist(), concept.gate(second, seen[0]).sum()
+
+    (alone, opened), (both, would_open) = edited_tokens(), edited_tokens(other.add())
+    assert would_open < opened / 2
+    assert both == alone
 
 
 def test_twins_are_aligned_and_padding_and_the_first_token_are_never_sampled():
