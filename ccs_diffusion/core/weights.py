@@ -10,14 +10,19 @@ from ccs_diffusion.core.steers import Delta
 
 
 @contextmanager
-def differentiable(model: nn.Module) -> Iterator[None]:
-    """No gradient can pass weights that were loaded in inference mode, so plain views of their memory stand in."""
+def constant(model: nn.Module) -> Iterator[None]:
+    """Plain views of the weights stand in for them. They take no gradient, and unlike what was loaded in inference
+    mode, they let one pass.
+    """
     slots = [slot for owner in model.modules() for slot in (owner._parameters, owner._buffers)]
     with ExitStack() as undo:
         for slot in slots:
-            own = {key: x for key, x in slot.items() if x is not None and x.is_inference() and not x.is_meta}
+            held = {key: x for key, x in slot.items() if x is not None and not x.is_meta}
+            own = {key: x for key, x in held.items() if x.requires_grad or x.is_inference()}
             undo.callback(slot.update, own)
-            slot.update({key: torch.from_dlpack(x.detach()) for key, x in own.items()})
+            slot.update(
+                {key: torch.from_dlpack(x.detach()) if x.is_inference() else x.detach() for key, x in own.items()}
+            )
         yield
 
 

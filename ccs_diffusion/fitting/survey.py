@@ -9,7 +9,7 @@ from ccs_diffusion import cache
 from ccs_diffusion.core.background import Background, Whitening
 from ccs_diffusion.core.tokens import Packed
 
-REVISION = 4  # of what a survey holds and how it is taken: raise it, and older ones in the cache go unused
+REVISION = 5  # of what a survey holds and how it is taken: raise it, and older ones in the cache go unused
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,17 @@ from torch import Tensor
 
 from ccs_diffusion.core.background import Whitening, WhiteningFitter
 from ccs_diffusion.core.sites import Activations
-from ccs_diffusion.core.weights import differentiable
+from ccs_diffusion.core.weights import constant
 from ccs_diffusion.language.decoder import Decoder
+from ccs_diffusion.language.texts import shipped
 from ccs_diffusion.language.tokens import Tokens, by_length, encode, shared
 from ccs_diffusion.templates import Pair
 
 BUDGET = 0.07  # nats a token: what the lean would cost the background with every gate open, if all sites added up
 TOKENS = 256  # of a batch, which keeps its activations for the way back
-PASSAGES, BEGINNING = 256, 32  # the most of the background that F comes from, and the most tokens of each
+FEWEST, MOST = 128, 256  # passages that F comes from. With few it is too small, and the lean too large
+SHORT, LONG = 8, 32  # tokens: the least that such a passage has, and the most that count of any text
+OPENING = "Here is a text. "  # for a pair that differs at once, as no edit reaches what the first token predicts
 SHRINKAGE = 0.15  # beyond that of any covariance
 
 
@@ -33,7 +36,7 @@ def _backward(decoder: Decoder, call: Tokens) -> dict[str, Tensor]:
         return h + nudges[site]
 
     taps = {site: partial(nudge, site) for site in decoder.sites}
-    with torch.enable_grad(), differentiable(decoder.module), decoder.tapped(call, taps):
+    with torch.enable_grad(), constant(decoder.module), decoder.checkpointed(), decoder.tapped(call, taps):
         found = torch.autograd.grad(-decoder.surprise(call).sum(), list(nudges.values()))
     if not all(g.isfinite().all() for g in found):
         raise ValueError("The model's gradients are not finite. Load it in float32 or bfloat16.")
@@ -49,18 +52,30 @@ def _gradients(decoder: Decoder, rows: Sequence[list[int]], starts: Sequence[int
 
 def fisher(decoder: Decoder, background: Sequence[str]) -> dict[str, Whitening]:
     """F by site: the covariance of the gradient over the background's tokens."""
-    rows = [encode(decoder.tokenizer, text)[:BEGINNING] for text in background[:PASSAGES]]
+    own, spare = (
+        [encode(decoder.tokenizer, x)[:LONG] for x in texts] for texts in (background[:MOST], shipped("background"))
+    )
+    rows = [row for row in own if len(row) >= SHORT]
+    rows += spare[: max(FEWEST - len(rows), 0)]
     fitters = {site: WhiteningFitter() for site in decoder.sites}
     for site, g in _gradients(decoder, rows, [1] * len(rows)):
         fitters[site].update(g)
     return {site: fitter.result().shrunk(SHRINKAGE) for site, fitter in fitters.items()}
 
 
+def _encoded(decoder: Decoder, pair: Pair) -> tuple[list[int], list[int], int]:
+    """Both texts, and where they part."""
+    opening = OPENING * (shared(*(encode(decoder.tokenizer, text) for text in pair)) < 2)
+    present, absent = (encode(decoder.tokenizer, opening + text) for text in pair)
+    end = min((start := shared(present, absent)) + LONG, decoder.context)
+    return present[:end], absent[:end], start
+
+
 def leans(decoder: Decoder, pairs: Sequence[Pair], F: Mapping[str, Whitening]) -> dict[str, Tensor]:
     """By site, v [1, d] along F⁻¹g, with (n / 2) Σ vᵀFv over the n sites at the budget."""
-    sides = [[encode(decoder.tokenizer, text) for text in side] for side in zip(*pairs, strict=True)]
-    starts, g = list(map(shared, *sides, strict=True)), {site: torch.zeros_like(x.mean) for site, x in F.items()}
-    for sign, rows in zip((1, -1), sides, strict=True):
+    present, absent, starts = zip(*(_encoded(decoder, pair) for pair in pairs), strict=True)
+    g = {site: torch.zeros_like(x.mean) for site, x in F.items()}
+    for sign, rows in ((1, present), (-1, absent)):
         for site, each in _gradients(decoder, rows, starts):
             g[site] += sign * each.sum(0).cpu()
     v = {site: torch.cholesky_solve(g[site].T, F[site].root).T for site in F}

@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from threading import get_ident
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -14,6 +17,9 @@ from ccs_diffusion.core.steers import Steer
 from ccs_diffusion.core.token_gate import TokenGate
 from ccs_diffusion.core.trees import moved
 from ccs_diffusion.language.decoder import Decoder
+
+# By model. A block inside another applies the edits of both.
+_innermost: WeakKeyDictionary[Any, list[Edit]] = WeakKeyDictionary()
 
 
 class _Site:
@@ -48,17 +54,25 @@ def editing(decoder: Decoder, edits: Sequence[Edit]) -> Iterator[None]:
         raise ValueError(
             f"A language model has no noise levels. Leave the window out of {timed.concept.name!r}'s edit."
         )
-    edits = sorted((e for e in edits if not e.idle), key=lambda e: e.order)
+    outer = _innermost.get(decoder.module, [])
+    edits = sorted((e for e in (*outer, *edits) if not e.idle), key=lambda e: e.order)
     built = cache(lambda site, width, device: _Site(site, edits, width, device))
     sites = [site for site in decoder.sites if any(e.acts_at(site) for e in edits)]
-    carried: dict[int, Tensor] = {}  # the sum of the moves that the stream carries on from each site
+    carried: dict[int, Tensor] = {}  # by thread: the sum of the moves so far in its pass
 
-    def tap(i: int, seen: Activations) -> Tensor:
-        h = seen.output
-        earlier = carried[i - 1].to(h.device) if i else 0.0
-        edited = built(sites[i], h.shape[2], h.device)(seen, earlier)
-        carried[i] = (edited - h).float() + earlier
+    def tap(site: str, seen: Activations) -> Tensor:
+        if _innermost[decoder.module] is not edits:
+            return seen.output
+        h, thread = seen.output, get_ident()
+        earlier = 0.0 if site == sites[0] else carried.pop(thread).to(h.device)
+        edited = built(site, h.shape[2], h.device)(seen, earlier)
+        if site != sites[-1]:
+            carried[thread] = (edited - h).float().where(decoder.ordinary(site, h)[..., None], 0) + earlier
         return edited
 
-    with decoder.tapped(None, {site: partial(tap, i) for i, site in enumerate(sites)}):
-        yield
+    try:
+        _innermost[decoder.module] = edits
+        with decoder.tapped(None, {site: partial(tap, site) for site in sites}):
+            yield
+    finally:
+        _innermost[decoder.module] = outer

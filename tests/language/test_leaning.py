@@ -56,3 +56,13 @@ def test_a_model_loaded_in_inference_mode_gives_the_same_fit(found):
         lm = tiny.build(found[0].decoder.config.model_type)
         assert tiny.fit(lm).checksum == tiny.fit(found[0]).checksum
     assert all(isinstance(p, torch.nn.Parameter) for p in lm.model.parameters())
+
+
+def test_pairs_of_single_words_have_a_lean(found):
+    lm, F, _ = found
+    assert cost(F, leaning.leans(lm.decoder, [("bad", "good")], F)) == pytest.approx(leaning.BUDGET, rel=1e-3)
+
+
+def test_a_tiny_background_does_not_blow_the_lean_up(found):
+    lm, F, _ = found
+    assert cost(F, leaning.leans(lm.decoder, PAIRS, leaning.fisher(lm.decoder, ["rain", "lake"]))) < 10 * leaning.BUDGET

@@ -171,6 +171,16 @@ def test_threads_compiling_and_half_precision(llama):
     assert not torch.equal(logits(half, edits=tiny.fit(half).add()), logits(half))
 
 
+def test_nested_blocks_are_one_list_and_threads_may_share_a_block(llama):
+    lm, concept = llama
+    first, second = concept.remove(), replace(concept, name="other").remove(0.5)
+    inputs = [torch.tensor([encode(lm.tokenizer, text)]) for text in PROMPTS]
+    with lm.editing(first) as model, ThreadPoolExecutor(3) as pool:
+        wanted, nested = [model(ids).logits for ids in inputs], logits(lm, edits=second)
+        assert all(map(torch.equal, pool.map(lambda ids: model(ids).logits, inputs * 8), wanted * 8, strict=True))
+    assert torch.equal(nested, logits(lm, edits=[first, second]))
+
+
 def test_stock_arguments_pass_through(llama):
     lm, concept = llama
     texts = lm.generate(PROMPTS, edits=concept.remove(), num_beams=3, num_return_sequences=2, max_new_tokens=4)
