@@ -8,9 +8,13 @@ import re
 import time
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from statistics import median
+from typing import Any
+
+import numpy as np
 
 from benchmarks import DEVICE
 from benchmarks.bench import Rows, percent, table
@@ -25,6 +29,7 @@ NEGATIVITY, EACH = {"name": "negativity"}, 256  # prompts of either tone
 STRENGTHS = {"paired": (0.5, 1), "caa": (1, 2, 3), "caa, one block": (1, 2, 3), "lin-act": (1, 2), "lineas": (1, 2)}
 # A second concept, whose judge is exact. Its pairs are model-written.
 PERSON = re.compile(r"\b(I|[Mm]e|[Mm]y|[Mm]ine|[Mm]yself|[Ww]e|us|[Oo]urs?)\b")
+COLUMNS, SAMPLES = ("negative %", "first person %"), 3  # of each prompt: one leaves a ratio of effects too uncertain
 PEOPLE = (
     ("I", "my", "she", "her"),
     ("I", "my", "he", "his"),
@@ -80,13 +85,27 @@ def curves(contest: Contest, ours: Concept, _: Sequence[str]) -> Rows:
 def two(contest: Contest, ours: Concept, _: Sequence[str]) -> Rows:
     pairs = [(frame.format(*words[:2]), frame.format(*words[2:])) for frame in FRAMES for words in PEOPLE]
     person = contest.fitted({"name": "first person", "pairs": pairs}, "paired")
+    runs = [Contest(replace(contest.exam, seed=seed), contest.folder, False) for seed in range(SAMPLES)]
+    shown = []  # [edits, prompts, samples, concepts]
     for label, concepts in {"none": [], "negativity": [ours], "first person": [person], "both": [ours, person]}.items():
-        result = contest.measured([concept.remove() for concept in concepts])
-        row = {
-            "negative %": percent(result.shown),
-            "first person %": percent(bool(PERSON.search(x)) for x in result.texts),
-        }
-        yield label, row | {"perplexity": result.figures["perplexity"].value}
+        results = [run.measured([concept.remove() for concept in concepts]) for run in runs]
+        shown.append(
+            100 * np.array([(x.shown, [bool(PERSON.search(t)) for t in x.texts]) for x in results]).transpose(2, 0, 1)
+        )
+        yield label, dict(zip(COLUMNS, shown[-1].mean((0, 1)), strict=True))
+
+    def kept(prompts: Any = slice(None), samples: Any = slice(None)) -> np.ndarray:
+        none, *alone, both = np.array(shown)[:, prompts, samples].mean((1, 2))
+        return 100 * (none - both) / (none - np.diag(alone))
+
+    draws = [kept(x) for x in np.random.default_rng(0).integers(2 * EACH, size=(1000, 2 * EACH))]
+    rows = {
+        "effect kept": kept(),
+        "its 95% interval, from": np.quantile(draws, 0.025, 0),
+        "to": np.quantile(draws, 0.975, 0),
+    }
+    for label, values in (rows | {f"on seed {i}": kept(samples=slice(i, i + 1)) for i in range(SAMPLES)}).items():
+        yield label, dict(zip(COLUMNS, values, strict=True))
 
 
 def speed(contest: Contest, ours: Concept, _: Sequence[str]) -> Rows:
@@ -94,7 +113,7 @@ def speed(contest: Contest, ours: Concept, _: Sequence[str]) -> Rows:
     lm = contest.exam.lm
     for count, length in ((1, 32), (16, 16)):
         ratios, prompts = [], contest.exam.prompts[-count:]
-        for _ in range(7):
+        for _ in range(15):
             seconds = []
             for edits in ([], [ours.remove()]):
                 start = time.perf_counter()

@@ -60,19 +60,20 @@ def editing(decoder: Decoder, edits: Sequence[Edit]) -> Iterator[None]:
     sites = [site for site in decoder.sites if any(e.acts_at(site) for e in edits)]
     carried: dict[int, Tensor] = {}  # by thread: the sum of the moves so far in its pass
 
-    def tap(site: str, seen: Activations) -> Tensor:
+    def hook(site: str, h: Tensor) -> Tensor:
         if _innermost[decoder.module] is not edits:
-            return seen.output
-        h, thread = seen.output, get_ident()
-        earlier = 0.0 if site == sites[0] else carried.pop(thread).to(h.device)
-        edited = built(site, h.shape[2], h.device)(seen, earlier)
+            return h
+        earlier = 0.0 if site == sites[0] else carried.pop(get_ident()).to(h.device)
+        edited = built(site, h.shape[2], h.device)(Activations(h, h, h), earlier)
+        edited = edited.where(decoder.ordinary(site, h)[..., None], h)
         if site != sites[-1]:
-            carried[thread] = (edited - h).float().where(decoder.ordinary(site, h)[..., None], 0) + earlier
+            carried[get_ident()] = (edited - h).float() + earlier
         return edited
 
+    _ = decoder.limits  # measured with no edit on
     try:
         _innermost[decoder.module] = edits
-        with decoder.tapped(None, {site: partial(tap, site) for site in sites}):
+        with decoder.hooked({site: partial(hook, site) for site in sites}):
             yield
     finally:
         _innermost[decoder.module] = outer
