@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ def constant(model: nn.Module) -> Iterator[None]:
     """Plain views of the weights stand in for them. They take no gradient, and unlike what was loaded in inference
     mode, they let one pass.
     """
-    slots = [slot for owner in model.modules() for slot in (owner._parameters, owner._buffers)]
+    slots: list[Any] = [slot for owner in model.modules() for slot in (owner._parameters, owner._buffers)]
     with ExitStack() as undo:
         for slot in slots:
             held = {key: x for key, x in slot.items() if x is not None and not x.is_meta}
