@@ -1,9 +1,10 @@
 import errno
+import multiprocessing
 import os
-import random
 import signal
-import time
+import threading
 from dataclasses import replace
+from itertools import count
 
 import datasets
 import numpy as np
@@ -19,12 +20,10 @@ PROMPTS = [
     Prompt(f"../{i} dog", None, {"guidance_scale": 1.0 + i % 2}, {"image": "007", "case": str(i)}) for i in range(14)
 ]
 SETTINGS = {"num_inference_steps": 2, "negative_prompt": "blur"}
+FILE_CALLS = {"open", "BufferedWriter.write", "TextIOWrapper.write", "fsync", "replace"}
 
 
-@pytest.fixture(scope="module")
-def job(sd, tmp_path_factory):
-    pipe, concept = sd
-    concept.save(file := tmp_path_factory.mktemp("concept") / "dog.safetensors")
+def job_of(pipe, file):
     options = {
         "edits": Concept.load(file).remove(gate=False),
         "generation": SETTINGS,
@@ -32,6 +31,17 @@ def job(sd, tmp_path_factory):
         "progress": False,
     }
     return lambda out, prompts=PROMPTS, pipe=pipe, **more: run_batch(pipe, prompts, out, **options | more)
+
+
+@pytest.fixture(scope="module")
+def concept_file(sd, tmp_path_factory):
+    sd[1].save(file := tmp_path_factory.mktemp("concept") / "dog.safetensors")
+    return file
+
+
+@pytest.fixture(scope="module")
+def job(sd, concept_file):
+    return job_of(sd[0], concept_file)
 
 
 @pytest.fixture(scope="module")
@@ -63,25 +73,31 @@ def test_imagefolder_reads_it_and_a_record_redraws_its_picture(sd, undisturbed, 
     assert data[5]["image"] != data[7]["image"]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_killed_at_twenty_moments(job, undisturbed, tmp_path):
-    start, rng = time.monotonic(), random.Random(0)
-    job(tmp_path / "timed")
-    duration, kills = time.monotonic() - start, 0
-    while kills < 20:
-        if not (child := os.fork()):
-            try:
-                torch.set_num_threads(1)
-                job(tmp_path / "killed")
-            finally:
-                os._exit(0)
-        time.sleep(rng.uniform(0, duration / 3))
-        os.kill(child, signal.SIGKILL)
-        kills += os.WIFSIGNALED(os.waitpid(child, 0)[1])
-        for path in tmp_path.glob("killed/images/*.png"):
+def run_until_file_call(number, concept_file, out):
+    job, calls = job_of(tiny.build("sd"), concept_file), count(1)
+
+    def watch(_, event, function):
+        if event == "c_call" and function.__qualname__ in FILE_CALLS and next(calls) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.setprofile_all_threads(watch)
+    job(out)
+
+
+def test_killed_at_twenty_moments(job, concept_file, undisturbed, tmp_path):
+    processes, left = multiprocessing.get_context("forkserver"), set()  # a fork of this threaded process may deadlock
+    processes.set_forkserver_preload([__name__])
+    for moment in range(1, 100, 5):  # a picture takes six calls, so the moments fall on each of them in turn
+        out = tmp_path / str(moment)
+        child = processes.Process(target=run_until_file_call, args=(moment, concept_file, out), daemon=True)
+        child.start()
+        child.join(120)
+        assert child.exitcode == -signal.SIGKILL
+        for path in out.glob("images/*.png"):
             Image.open(path).load()
-    job(tmp_path / "killed")
-    assert_same(tmp_path / "killed", undisturbed)
+        left.add(job(out).drawn)
+        assert_same(out, undisturbed)
+    assert len(left) >= 4
 
 
 def test_a_full_disk_a_torn_record_and_lost_pictures(job, undisturbed, tmp_path, monkeypatch):
