@@ -17,6 +17,9 @@ from ccs_diffusion.fitting.network import Network
 
 type Handler = Callable[[Call, Callable[[Call], Any]], Any]
 
+# Held-out pairs cannot choose these: they lack the other words for the concept, which only later sites catch.
+INPUT_SHARE, IMAGE_SHARE = 0.55, 0.35
+
 
 def is_image(site: str) -> bool:
     return site != POOLED and not site.endswith(TEXT)
@@ -57,6 +60,10 @@ class Denoiser(Network):
                 self.module.enable_gradient_checkpointing()
                 undo.callback(self.module.disable_gradient_checkpointing)
             yield
+
+    def shares(self) -> dict[str, float]:
+        joint = {site: IMAGE_SHARE for site in self.sites if is_image(site)} | {INPUT: INPUT_SHARE}
+        return joint if self.family.stream else {}
 
     def band(self, call: Call) -> Tensor:
         return self.schedule.band(call.time)

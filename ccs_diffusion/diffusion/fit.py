@@ -17,7 +17,6 @@ from ccs_diffusion.core.tokens import Twins
 from ccs_diffusion.diffusion.calls import INPUT
 from ccs_diffusion.diffusion.capture import Capture
 from ccs_diffusion.diffusion.collecting import fit_uce, generated_means
-from ccs_diffusion.diffusion.denoiser import is_image
 from ccs_diffusion.diffusion.gating import GateFitter
 from ccs_diffusion.diffusion.identity import identity
 from ccs_diffusion.diffusion.probe import Probe
@@ -34,8 +33,6 @@ from ccs_diffusion.request import Request
 from ccs_diffusion.templates import Pair
 
 TRAINED_ROUNDS = 7  # of the shipped frames: training overfits one round's pairs
-# Held-out pairs cannot choose these: they lack the other words for the concept, which only later sites catch.
-INPUT_SHARES, IMAGE_SHARE = {"object": 0.55, "style": 0.8}, 0.35
 
 
 class PictureFitter(Fitter):
@@ -63,10 +60,6 @@ class PictureFitter(Fitter):
 
     def sites(self) -> list[str]:
         return [site for site in self.probe.denoiser.sites if METHODS[self.recipe.method].ours or site != INPUT]
-
-    def shares(self, request: Request) -> dict[str, float]:
-        joint = {site: IMAGE_SHARE for site in self.sites() if is_image(site)} | {INPUT: INPUT_SHARES[request.kind]}
-        return joint if self.probe.family.stream else {}
 
     def adding(self, batch: Batch, subspace: Subspace, capture: Any) -> dict[str, Map]:
         """The text as it enters has no token for a concept that it does not name."""

@@ -140,10 +140,6 @@ class Fitter(ABC):
         """Where its edit acts. Naming none means everywhere."""
         return ()
 
-    def shares(self, request: Request) -> dict[str, float]:
-        """What to scale some sites' maps by: each is fitted as if alone, and together they take away too much."""
-        return {}
-
     def removal(self, learned: Move, adding: Move) -> Move:
         """What `remove()` does, given the move that turns the pairs' first side into their second."""
         return learned
@@ -214,7 +210,7 @@ class Fitter(ABC):
         kept = list(chain(*plan.keep.values()))[:STORED]
         neutral = kept + [text for text in self.background if not mentions(text, plan.names)][:STORED]
         gate, ours, (fitted, checked) = self.gate_fitter(capture, plan), METHODS[recipe.method].ours, split(plan.pairs)
-        moves, by_site = {}, dict[str, float]()
+        moves, shares = {}, dict[str, float]()
         if ours or recipe.losses:
             sample = Sample(capture, plan.pairs, gate.observe if recipe.gate else None, self.sites())
             held_out = sample.trials
@@ -222,10 +218,10 @@ class Fitter(ABC):
                 solved = solve(
                     sample, subspaces(sample, self.survey, recipe.rank, spans), recipe.choose_rank, self.adding
                 )
-                moves["add"], by_site = Move(solved.adding), solved.explained
-                unpaired = Sample(capture, plan.unpaired) if plan.unpaired else None
-                removal = learn(solved, self.shares(request), sample, recipe, neutral, unpaired)
-                del unpaired
+                moves["add"], shares = Move(solved.adding), solved.shares
+                removal = learn(
+                    solved, sample, recipe, neutral, Sample(capture, plan.unpaired) if plan.unpaired else None
+                )
             else:
                 removal = train_baseline(sample, recipe, neutral, partial(self.trainable, capture=capture))
             del sample
@@ -244,7 +240,7 @@ class Fitter(ABC):
         checks = Checks(
             held_out_pairs=len(plan.pairs) - len(fitted),
             explained=removal.explained,
-            explained_by_site=by_site,
+            explained_by_site=shares,
             reaction=reaction,
             gate_hits=gating.hits if gating else None,
             false_alarms=gating.false_alarms if gating else None,

@@ -28,7 +28,7 @@ class Solved:
     """The closed forms, by site."""
 
     maps: dict[str, Map] = field(default_factory=dict)
-    explained: dict[str, float] = field(default_factory=dict)
+    shares: dict[str, float] = field(default_factory=dict)
     adding: dict[str, Map] = field(default_factory=dict)
     bases: dict[str, Tensor] = field(default_factory=dict)  # what each map reads among
 
@@ -62,7 +62,7 @@ def solve(
     for batch, subspace in found:
         results = fit_paired(batch.fitted, batch.checked, batch.background, subspace, choose_rank)
         for site, result in zip(batch.sites, results, strict=True):
-            solved.maps[site], solved.explained[site], solved.bases[site] = result
+            solved.maps[site], solved.shares[site], solved.bases[site] = result
         solved.adding |= adding(batch, subspace, sample.capture)
     for by_site in vars(solved).values():  # back in the model's order
         by_site.update({site: by_site.pop(site) for site in sample.fitted if site in by_site})
@@ -76,15 +76,11 @@ def _away_from_identity(adapters: Mapping[str, Adapter], step: Step) -> Tensor:
 
 
 def learn(
-    solved: Solved,
-    shares: Mapping[str, float],
-    sample: Sample,
-    recipe: Recipe,
-    neutral: list[str],
-    unpaired: Sample | None,
+    solved: Solved, sample: Sample, recipe: Recipe, neutral: list[str], unpaired: Sample | None = None
 ) -> Learned:
     """Calibrate the default map, or train the recipe's from its closed form: on `unpaired`, if that is given."""
     network, trained_on = sample.capture.network, unpaired or sample
+    shares = network.shares()
 
     def shared(site: str, g: Map) -> Map:
         mean = sample.fitted[site][0].of(g.source)[0].mean

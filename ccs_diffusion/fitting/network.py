@@ -40,6 +40,10 @@ class Network(ABC):
     def checkpointed(self) -> AbstractContextManager[None]:
         """With gradient checkpointing on."""
 
+    def shares(self) -> dict[str, float]:
+        """What to scale some sites' maps by: each is fitted as if alone, and together they take away too much."""
+        return {}
+
     def predict(self, call: Call, taps: Mapping[str, Tap]) -> Tensor:
         with self.tapped(call, taps) as through:
             return self.output(through)
