@@ -21,6 +21,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """The longest files start first, or one worker would still be at them when the others have finished."""
+    items.sort(key=lambda item: item.path.stem not in ("test_notebooks", "test_cli", "test_demo", "test_setups"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
