@@ -135,12 +135,15 @@ def cell(values: list[Any], form: str = ".0f", interval: bool = False) -> str:
 
 def report(folder: Path, labels: Sequence[str]) -> None:
     """Every seed that has been run is pooled."""
-    print("| Method | Pictures | Remains % | Fails % | Distance | Drift | Look-alikes lost % | Reworded % |", end="")
-    print(f" 3: fails % | 10: fails % | Fit, s | Edit code % | File, kB |\n|---|{'--:|' * 12}")
+    print("| Method | Pictures | Remains % | Fails % | Beyond the model's own | Distance | Drift |", end="")
+    print(" Look-alikes lost % | Reworded % | 3: fails % | 10: fails % | Fit, s | Edit code % | File, kB |")
+    print(f"|---|{'--:|' * 13}")
 
     def pooled(label: str, part: str, key: str) -> list[Any]:
         return [
-            x for path in folder.glob(f"{label} {part} seed *.json") for x in json.loads(path.read_text()).get(key, ())
+            x
+            for path in sorted(folder.glob(f"{label} {part} seed *.json"))
+            for x in json.loads(path.read_text()).get(key, ())
         ]
 
     for label in labels:
@@ -148,10 +151,12 @@ def report(folder: Path, labels: Sequence[str]) -> None:
             key: pooled(label, "1 *", key)
             for key in ("remains", "fails", "distance", "drift", "look-alikes", "reworded")
         }
+        beyond = [100.0 * (a - b) for a, b in zip(one["fails"], pooled(label, "1 *", "unedited fails"), strict=True)]
         cells = [
             str(len(one["fails"])),
             cell(one["remains"]),
             cell(one["fails"], interval=True),
+            cell(beyond, ".1f", True),
             cell(one["distance"], ".1f", True),
         ]
         cells += [cell(one["drift"], ".1f"), cell(one["look-alikes"]), cell(one["reworded"])]
