@@ -12,18 +12,15 @@ from ccs_diffusion.core.steers import Delta
 
 @contextmanager
 def constant(model: nn.Module) -> Iterator[None]:
-    """Plain views of the weights stand in for them. They take no gradient, and unlike what was loaded in inference
-    mode, they let one pass.
-    """
+    """The weights take no gradient, and let one pass. For those loaded in inference mode, plain views stand in."""
     slots: list[Any] = [slot for owner in model.modules() for slot in (owner._parameters, owner._buffers)]
     with ExitStack() as undo:
-        for slot in slots:
-            held = {key: x for key, x in slot.items() if x is not None and not x.is_meta}
-            own = {key: x for key, x in held.items() if x.requires_grad or x.is_inference()}
-            undo.callback(slot.update, own)
-            slot.update(
-                {key: torch.from_dlpack(x.detach()) if x.is_inference() else x.detach() for key, x in own.items()}
-            )
+        for slot, key, x in [(own, *item) for own in slots for item in own.items() if item[1] is not None]:
+            if x.is_inference() and not x.is_meta:
+                undo.callback(slot.update, {key: x})
+                slot[key] = torch.from_dlpack(x.detach())
+            elif x.requires_grad and not x.is_inference():
+                undo.callback(x.requires_grad_(False).requires_grad_, True)
         yield
 
 

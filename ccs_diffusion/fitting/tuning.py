@@ -1,7 +1,7 @@
 """Trains a concept's maps through the frozen model."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ccs_diffusion.core.maps import Move
 from ccs_diffusion.core.training import Training, train
+from ccs_diffusion.core.weights import constant
 from ccs_diffusion.fitting.calibration import difference
 from ccs_diffusion.fitting.capture import Capture, Pass
 from ccs_diffusion.fitting.losses import Loss, total
@@ -18,15 +19,12 @@ from ccs_diffusion.fitting.steps import Step, Task
 
 @contextmanager
 def _frozen(capture: Capture, checkpointing: bool) -> Iterator[None]:
-    trainable = [p for module in capture.modules for p in module.parameters() if p.requires_grad]
-    try:
-        for p in trainable:
-            p.requires_grad_(False)
-        with capture.network.checkpointed() if checkpointing else nullcontext():
-            yield
-    finally:
-        for p in trainable:
-            p.requires_grad_(True)
+    with ExitStack() as undo:
+        for module in capture.modules:
+            undo.enter_context(constant(module))
+        if checkpointing:
+            undo.enter_context(capture.network.checkpointed())
+        yield
 
 
 def task_of(sample: Sample, energy: float, neutral: list[str]) -> Task:

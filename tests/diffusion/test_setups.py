@@ -136,6 +136,15 @@ def test_from_single_file(sd, tmp_path, monkeypatch):
         CCSPipeline.from_single_file(tmp_path / "m.ckpt", cls)
 
 
+@pytest.mark.parametrize("method", ["adapter", "bitfit"])
+def test_a_model_loaded_in_inference_mode_trains_alike(sd, method):
+    with torch.inference_mode():
+        pipe = tiny.build("sd")
+    first, second = (tiny.fit(x, method=method, training={"steps": 2}) for x in (pipe, sd[0]))
+    assert first.checksum == second.checksum
+    assert all(p.requires_grad and p.grad is None for p in sd[0].unet.parameters())
+
+
 def test_prompt_embeddings(sd):
     embeds, _ = sd[0].encode_prompt(["a dog on a hill", "rain"], "cpu", 1, False)
     assert_same_edit(sd[0], sd, prompt=None, prompt_embeds=embeds)

@@ -181,6 +181,17 @@ def test_nested_blocks_are_one_list_and_threads_may_share_a_block(llama):
     assert torch.equal(nested, logits(lm, edits=[first, second]))
 
 
+def test_gradients_inside_a_block_are_the_same_with_checkpointing(llama):
+    lm, gradients = tiny.build(), []
+    ids = torch.tensor([encode(lm.tokenizer, PROMPTS[1])])
+    for switch in (lm.model.activation_checkpointing_disable, lm.model.activation_checkpointing_enable):
+        switch()
+        with lm.editing(llama[1].remove()) as model:
+            loss = model.train()(ids, labels=ids, use_cache=False).loss
+            gradients.append(torch.autograd.grad(loss, model.get_input_embeddings().weight)[0])
+    torch.testing.assert_close(*gradients)
+
+
 def test_stock_arguments_pass_through(llama):
     lm, concept = llama
     texts = lm.generate(PROMPTS, edits=concept.remove(), num_beams=3, num_return_sequences=2, max_new_tokens=4)
