@@ -128,8 +128,8 @@ def cell(values: list[Any], form: str = ".0f", interval: bool = False) -> str:
         return ""
     flags = isinstance(values[0], bool)
     x, unit = rate(values) if flags else mean(values), 100 if flags else 1
-    return f"{unit * fmean(values):{form}}" + (
-        f" ({unit * x.low:{form}} to {unit * x.high:{form}})" if interval and x else ""
+    return f"{unit * fmean(values):z{form}}" + (
+        f" ({unit * x.low:z{form}} to {unit * x.high:z{form}})" if interval and x else ""
     )
 
 
