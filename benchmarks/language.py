@@ -52,7 +52,8 @@ def unseen() -> list[str]:
 
 def removal(contest: Contest, ours: Concept, outside: Sequence[str]) -> Rows:
     exam = contest.exam
-    for label, edits in (("unedited", []), ("removed", [ours.remove()])):
+    cases = {"unedited": [], "removed": [ours.remove()], "no gate": [ours.remove(gate=False)], "added": [ours.add()]}
+    for label, edits in cases.items():
         result = contest.measured(edits)
         row = {"negative %": percent(result.shown), "after neutral openings": percent(result.shown[:EACH])}
         row |= {"after negative ones": percent(result.shown[EACH:]), "perplexity": result.figures["perplexity"].value}
