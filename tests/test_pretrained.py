@@ -1,5 +1,7 @@
 """The main job on real Stable Diffusion and CLIP weights. It takes minutes on a GPU and an hour on a CPU."""
 
+import faulthandler
+
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
@@ -15,13 +17,14 @@ pytestmark = pytest.mark.pretrained
 MODEL, SETTINGS = "stabilityai/sd-turbo", {"num_inference_steps": 2, "guidance_scale": 0.0}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def real():
     for repository, file in ((MODEL, "model_index.json"), (DEFAULT, "open_clip_config.json")):
         try:
             hf_hub_download(repository, file)
         except OSError as error:
             pytest.skip(f"{repository} cannot be downloaded here: {type(error).__name__}")
+    faulthandler.cancel_dump_traceback_later()  # pytest's limit on one test, which these outlast
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     return CCSPipeline.from_pretrained(MODEL).to(device), ClipScorer.from_pretrained(device=device)
 
