@@ -89,12 +89,13 @@ def test_killed_at_twenty_moments(job, concept_file, undisturbed, tmp_path):
     processes.set_forkserver_preload([__name__])
     for moment in range(1, 100, 5):  # a picture takes six calls, so the moments fall on each of them in turn
         out = tmp_path / str(moment)
-        child = processes.Process(target=run_until_file_call, args=(moment, concept_file, out), daemon=True)
-        child.start()
-        child.join(120)
-        assert child.exitcode == -signal.SIGKILL
-        for path in out.glob("images/*.png"):
-            Image.open(path).load()
+        for number in (moment, 1 + moment // 5):  # and again, while it resumes
+            child = processes.Process(target=run_until_file_call, args=(number, concept_file, out), daemon=True)
+            child.start()
+            child.join(120)
+            assert child.exitcode == -signal.SIGKILL
+            for path in out.glob("images/*.png"):
+                Image.open(path).load()
         left.add(job(out).drawn)
         assert_same(out, undisturbed)
     assert len(left) >= 4
