@@ -26,7 +26,8 @@ class Decoder(Network):
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.module, self.tokenizer, self.config = model, tokenizer, model.config.get_text_config()
         depth = getattr(self.config, "num_hidden_layers", 0)
-        stacks = [m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList) and len(m) == depth]
+        self.body = model.get_decoder()
+        stacks = [m for m in self.body.modules() if isinstance(m, nn.ModuleList) and len(m) == depth]
         if not stacks or self.config.is_encoder_decoder or not model.can_generate():
             raise ValueError(
                 f"{type(model).__name__} is not a causal language model with one stack of blocks. Give one that "
@@ -37,6 +38,11 @@ class Decoder(Network):
         self.sites, self.stack = list(self.blocks), stacks[0]
         self.context: int = getattr(self.config, "max_position_embeddings", None) or 2**31
         self.pad: int = next((x for x in (tokenizer.pad_token_id, tokenizer.eos_token_id) if x is not None), 0)
+
+    @property
+    def remembers(self) -> bool:
+        """Whether its cache can carry what gates remember. That of a few recurrent models, such as RWKV, cannot."""
+        return self.module._supports_default_dynamic_cache()
 
     @property
     def identity(self) -> Identity:
@@ -85,7 +91,7 @@ class Decoder(Network):
 
     @contextmanager
     def tapped(self, call: Any, taps: Mapping[str, Tap]) -> Iterator[Any]:
-        """A token's edit depends on nothing but the token, so padding and the key-value cache change nothing."""
+        """For fitting, where no gate acts."""
 
         def hook(site: str, h: Tensor) -> Tensor:
             return taps[site](Activations(h, h, h)).where(self.ordinary(site, h)[..., None], h)

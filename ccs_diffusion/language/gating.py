@@ -8,32 +8,45 @@ from torch import Tensor
 
 from ccs_diffusion.core.sites import Activations
 from ccs_diffusion.core.token_gate import TokenGate, discriminant
+from ccs_diffusion.fitting.alignment import twin_tokens
 from ccs_diffusion.fitting.capture import Pass
 from ccs_diffusion.fitting.fit import Gating
 from ccs_diffusion.fitting.sampling import split
 from ccs_diffusion.fitting.survey import Survey
 from ccs_diffusion.language.capture import TextCapture
+from ccs_diffusion.language.tokens import Tokens
 from ccs_diffusion.templates import Pair
 
 PAIRS, TOKENS = 64, 64  # the most that the gate learns from, and the most of each text
+
+
+def parting(call: Tokens) -> Tensor:
+    """[rows, length], for rows in twos: the tokens that both texts have, before one that the other lacks."""
+    ids, twins = call.ids.cpu(), twin_tokens(call.lists(), *call.ids.shape)
+    alike = (ids == ids[torch.arange(len(ids)) ^ 1].gather(1, twins)) | ~call.mask.bool().cpu()
+    return alike & ~torch.cat([alike[:, 1:], alike[:, -1:]], dim=1)
 
 
 class TextGateFitter:
     def __init__(self, capture: TextCapture, pairs: Sequence[Pair]) -> None:
         self.capture, self.pairs, self.work = capture, pairs[:PAIRS], 0
         self.texts = dict.fromkeys(chain(*self.pairs))
-        self.tokens: dict[str, dict[str, Tensor]] = {site: {} for site in capture.decoder.sites}  # and by text
+        # By site and text: the tokens, and which of them are parting.
+        self.tokens: dict[str, dict[str, tuple[Tensor, Tensor]]] = {site: {} for site in capture.decoder.sites}
 
     def observe(self, site: str, seen: Activations, current: Pass) -> None:
-        usable = self.capture.decoder.usable(site, seen.output, current.call)
+        usable = self.capture.decoder.usable(site, seen.output, current.call).cpu()
+        both = seen.output.float().cpu(), parting(current.call)
         for row, text in enumerate(current.captions):
             if text in self.texts:
-                self.tokens[site][text] = seen.output[row, usable[row]][-TOKENS:].float().cpu()
+                h, parts = (x[row, usable[row]][-TOKENS:].clone() for x in both)
+                self.tokens[site][text] = h, parts
 
     def _gate(self, pairs: Sequence[Pair], survey: Survey) -> TokenGate:
         found = {
-            site: discriminant(torch.cat([own[text] for text in chain(*pairs)]), survey.sites[site].output)
+            site: discriminant(torch.cat(h), torch.cat(parts), survey.sites[site].output)
             for site, own in self.tokens.items()
+            for h, parts in [zip(*(own[text] for text in chain(*pairs)), strict=True)]
         }
         return TokenGate({site: w for site, (w, _) in found.items()}, {site: b for site, (_, b) in found.items()})
 
@@ -44,7 +57,7 @@ class TextGateFitter:
             pass
         fitted, checked = split(self.pairs)
         gate = self._gate(fitted, survey)
-        widest = [[gate(s, own[text]).gt(0.5).any() for s, own in self.tokens.items()] for text, _ in checked]
+        widest = [[gate(s, own[text][0]).gt(0.5).any() for s, own in self.tokens.items()] for text, _ in checked]
         neutral = [gate(site, x.neutral["output"].unpack("cpu")) > 0.5 for site, x in survey.sites.items()]
         hits, alarms = (float(x.float().mean()) for x in (torch.tensor(widest), torch.cat(neutral)))
         return Gating(self._gate(self.pairs, survey), hits, alarms, {}, [])

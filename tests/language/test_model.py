@@ -7,6 +7,7 @@ import torch
 from ccs_diffusion import CCSLanguageModel, Concept, overlap
 from ccs_diffusion.core.maps import Move
 from ccs_diffusion.core.sites import Activations
+from ccs_diffusion.core.token_gate import DECAY, WINDOW
 from ccs_diffusion.language.capture import TextCapture
 from ccs_diffusion.language.fit import TEXT_METHODS
 from ccs_diffusion.language.texts import CONCEPTS, openings, shipped, shipped_pairs
@@ -67,10 +68,13 @@ def test_an_edit_stays_in_its_subspace_and_spares_outsized_and_ungated_tokens(ll
         block.register_forward_hook(lambda *x: seen.update(moved=(x[2] - h)[0].detach())),
     ):
         model(torch.zeros(1, 64, dtype=torch.long))
-    opened, subspace = concept.gate(site, h)[0] > 0, concept.moves["remove"].maps[site].subspace
-    assert opened[0]
-    assert 1 < opened.sum() < 64
-    assert seen["moved"].any(1).tolist() == [False, *opened[1:].tolist()]
+    scores, subspace = h[0] @ w + concept.gate.offsets[site], concept.moves["remove"].maps[site].subspace
+    opened = [
+        bool(sum(DECAY ** (t - k) * scores[k] for k in range(max(t - WINDOW, 0) + 1, t + 1)) > 0) for t in range(64)
+    ]
+    assert scores[0] > 0
+    assert 1 < sum(opened) < 63
+    assert seen["moved"].any(1).tolist() == opened
     torch.testing.assert_close(seen["moved"] @ subspace.read @ subspace.write.T, seen["moved"], atol=0.03, rtol=0)
 
 
