@@ -205,15 +205,18 @@ def test_memory_savers(sd, prepare):
     assert_correct(pipe)
 
 
-@pytest.mark.parametrize("how", ["wrapped", "in place", "regional"])
-def test_edits_attached_or_changed_after_compiling_take_effect(sd, how):
+@pytest.mark.parametrize(
+    ("how", "family"), [("wrapped", "pixart-sigma"), ("in place", "pixart-sigma"), ("regional", "sd")]
+)
+def test_edits_attached_or_changed_after_compiling_take_effect(how, family):
+    """A whole UNet takes several times as long to trace as a transformer."""
     torch.compiler.reset()
-    pipe = tiny.build("sd")
+    plain, pipe = tiny.build(family), tiny.build(family)
     if how == "wrapped":
-        pipe.unet = torch.compile(pipe.unet, backend="eager")
+        pipe.transformer = torch.compile(pipe.transformer, backend="eager")
     else:
-        (pipe.unet.compile if how == "in place" else pipe.unet.compile_repeated_blocks)(backend="eager")
-    assert_same_edit(pipe, sd)
+        (pipe.transformer.compile if how == "in place" else pipe.unet.compile_repeated_blocks)(backend="eager")
+    assert_same_edit(pipe, (plain, tiny.fit(plain)))
 
 
 def test_threads_do_not_see_each_others_edits(sd):
