@@ -101,6 +101,7 @@ class Fitter(ABC):
     """Fits concepts on one model and one background. Progress counts captions, and steps of training."""
 
     least_explained: float  # of the held-out difference, below which the user is warned
+    adding_gain = 1.0
 
     def __init__(self, identity: Identity, background: list[str], recipe: Recipe, progress: bool) -> None:
         self.identity, self.background, self.recipe, self.progress = identity, background, recipe, progress
@@ -218,7 +219,7 @@ class Fitter(ABC):
                 solved = solve(
                     sample, subspaces(sample, self.survey, recipe.rank, spans), recipe.choose_rank, self.adding
                 )
-                moves["add"], shares = Move(solved.adding), solved.shares
+                moves["add"], shares = Move(solved.adding, self.adding_gain), solved.shares
                 removal = learn(
                     solved, sample, recipe, neutral, Sample(capture, plan.unpaired) if plan.unpaired else None
                 )

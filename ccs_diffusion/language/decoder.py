@@ -40,11 +40,6 @@ class Decoder(Network):
         self.pad: int = next((x for x in (tokenizer.pad_token_id, tokenizer.eos_token_id) if x is not None), 0)
 
     @property
-    def remembers(self) -> bool:
-        """Whether its cache can carry what gates remember. That of a few recurrent models, such as RWKV, cannot."""
-        return self.module._supports_default_dynamic_cache()
-
-    @property
     def identity(self) -> Identity:
         shape = {"blocks": len(self.stack), "width": self.config.hidden_size, "vocabulary": self.config.vocab_size}
         name, components = self.module.name_or_path or type(self.module).__name__, {"model": self.module}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DummyLayer
+from transformers.generation.continuous_batching import PagedAttentionCache
 
 
 class Memory(DummyLayer):
@@ -43,6 +44,12 @@ def _layers(values: Iterable[Any]) -> list[Any]:
     return next((getattr(x, "self_attention_cache", x).layers for x in values if isinstance(x, Cache)), [])
 
 
+def remembers(model: Any, arguments: Mapping[str, Any]) -> bool:
+    """Not with a cache that has no layers, as RWKV's, nor in continuous batching, where requests share a row."""
+    paged = any(isinstance(x, PagedAttentionCache) for x in arguments.values())
+    return model._supports_default_dynamic_cache() and not paged
+
+
 def recalled(arguments: Mapping[str, Any]) -> Memory:
     return next((x for x in _layers(arguments.values()) if isinstance(x, Memory)), Memory())
 
@@ -61,4 +68,4 @@ def unpadded(arguments: Mapping[str, Any], length: int) -> Tensor:
     if positions is None:
         return torch.ones(1, length, dtype=torch.bool)
     positions = positions[0] if positions.ndim == 3 else positions  # models that also read pictures have several
-    return positions.diff(append=positions[:, -1:] + 1) > 0
+    return positions.diff(append=positions[:, -1:] + 1) != 0

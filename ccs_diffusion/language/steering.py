@@ -19,7 +19,7 @@ from ccs_diffusion.core.steers import Steer
 from ccs_diffusion.core.token_gate import DECAY, WINDOW, TokenGate, openings
 from ccs_diffusion.core.trees import moved
 from ccs_diffusion.language.decoder import Decoder
-from ccs_diffusion.language.memory import Memory, keep, recalled, unpadded
+from ccs_diffusion.language.memory import Memory, keep, recalled, remembers, unpadded
 
 # By model. A block inside another applies the edits of both.
 _innermost: WeakKeyDictionary[Any, list[Edit]] = WeakKeyDictionary()
@@ -31,6 +31,7 @@ class _Pass:
 
     arguments: dict[str, Any]
     memory: Memory
+    window: int  # how many of the latest tokens a gate reads
     real: Tensor | None = None  # the tokens that are not padding
     moved: Tensor | None = None  # the sum of the earlier sites' moves
 
@@ -38,13 +39,13 @@ class _Pass:
 class _Site:
     """All the edits of one site, on its device."""
 
-    def __init__(self, decoder: Decoder, site: str, edits: Sequence[Edit], width: int, device: torch.device) -> None:
+    def __init__(self, site: str, edits: Sequence[Edit], width: int, device: torch.device) -> None:
         always = TokenGate({site: torch.zeros(width)}, {site: 1.0})
         gates = [gate if e.gate and isinstance(gate := e.concept.gate, TokenGate) else always for e in edits]
         self.w = moved(torch.stack([gate.directions[site] for gate in (*gates, always)]), device)
         self.b = moved(torch.tensor([gate.offsets[site] for gate in (*gates, always)]), device)
         self.key = (site, *(gate.offsets[site] for gate in gates))  # other gates' scores in a cache are of no use
-        self.weights = moved(DECAY ** torch.arange(WINDOW if decoder.remembers else 1).flip(0).float(), device)
+        self.weights = moved(DECAY ** torch.arange(WINDOW).flip(0).float(), device)
         maps = [(i, g) for i, e in enumerate(edits) for g in e.maps(device).get(site, ())]
         self.stack, self.band = Stack.of(maps) if maps else None, torch.zeros(1, dtype=torch.long, device=device)
         self.steers: list[tuple[int, Steer, Tensor]] = [
@@ -56,7 +57,7 @@ class _Site:
         h = given.float()
         unedited = h if current.moved is None else h - current.moved.to(h.device)
         scores = current.memory.extended(self.key, F.linear(unedited, self.w, self.b).where(editable, 0))
-        opened, edited = openings(scores, h.shape[1], self.weights), h  # [rows, tokens, edits]
+        opened, edited = openings(scores, h.shape[1], self.weights[-current.window :]), h  # [rows, tokens, edits]
         if self.stack:
             edited = h + self.stack.apply(Activations(h, h, h), self.stack.offset[0], opened[..., self.stack.owner])
         for i, steer, strength in self.steers:
@@ -75,13 +76,14 @@ def editing(decoder: Decoder, edits: Sequence[Edit]) -> Iterator[None]:
         )
     outer = _innermost.get(decoder.module, [])
     edits = sorted((e for e in (*outer, *edits) if not e.idle), key=lambda e: e.order)
-    built = cache(partial(_Site, decoder, edits=edits))
+    built = cache(partial(_Site, edits=edits))
     sites = [site for site in decoder.sites if any(e.acts_at(site) for e in edits)]
     passes: dict[int, _Pass] = {}  # by thread
 
     def begin(_: Any, __: Any, arguments: dict[str, Any]) -> None:
         if _innermost[decoder.module] is edits:
-            passes[get_ident()] = _Pass(arguments, recalled(arguments))
+            window = WINDOW if remembers(decoder.module, arguments) else 1
+            passes[get_ident()] = _Pass(arguments, recalled(arguments), window)
 
     def hook(site: str, h: Tensor) -> Tensor:
         if _innermost[decoder.module] is not edits:

@@ -70,6 +70,21 @@ def test_a_users_own_cache_may_be_copied_repeated_and_reset(llama, given):
     assert lm.model(ids[:, :1], cache=cache).logits.isfinite().all()
 
 
+def test_requests_in_a_continuous_batch_do_not_share_a_memory(llama):
+    lm, edit = llama
+    rows = [encode(lm.tokenizer, text) for text in OPENINGS]
+    sizes = t.ContinuousBatchingConfig(num_blocks=16, page_size=32, max_batch_tokens=64)
+
+    def written(edits, rows):
+        with lm.editing(edits) as model:
+            made = model.generate_batch(rows, t.GenerationConfig(max_new_tokens=8, eos_token_id=-1), sizes)
+        return {tuple(x.prompt_ids): x.generated_tokens for x in made.values()}
+
+    together = written(edit, rows)
+    assert together != written([], rows)
+    assert together == written(edit, rows[::-1])
+
+
 @pytest.mark.parametrize("layout", ["mamba", "rwkv"])
 def test_recurrent_models_get_the_same_edit_with_their_cache(layout):
     torch.manual_seed(0)
