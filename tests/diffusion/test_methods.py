@@ -57,12 +57,12 @@ def test_any_differentiable_loss_is_lowered(sd, loss):
 
 
 def test_checkpointing_changes_nothing_but_accumulation_and_precision_do(sd):
-    plain = reads(trained(sd[0]))
-    torch.testing.assert_close(reads(trained(sd[0], gradient_checkpointing=True)), plain)
+    plain = reads(trained(sd[0], 2))
+    torch.testing.assert_close(reads(trained(sd[0], 2, gradient_checkpointing=True)), plain)
     assert not sd[0].unet.is_gradient_checkpointing
     mine = Accelerator(cpu=True)
     for setting in ({"gradient_accumulation_steps": 2}, {"mixed_precision": "bf16"}):
-        assert 0 < (reads(trained(sd[0], **setting)) - plain).norm() < 0.2 * plain.norm()
+        assert 0 < (reads(trained(sd[0], 2, **setting)) - plain).norm() < 0.2 * plain.norm()
     assert (mine.mixed_precision, mine.gradient_accumulation_steps) == ("no", 1)
 
 

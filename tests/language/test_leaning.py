@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -49,6 +51,13 @@ def test_the_subspace_holds_the_lean(found):
     lm, _, lean = found
     for site, g in tiny.fit(lm).moves["add"].maps.items():
         assert (g.offset[0] @ g.write.T - lean[site]).norm() < 0.1 * lean[site].norm()
+
+
+def test_adding_is_the_lean_at_two_thirds(found):
+    lm, _, _ = found
+    concept = tiny.fit(lm)
+    whole = replace(concept, moves=concept.moves | {"add": replace(concept.moves["add"], gain=1.0)})
+    assert torch.equal(tiny.logits(lm, edits=concept.add()), tiny.logits(lm, edits=whole.add(2 / 3)))
 
 
 def test_a_model_loaded_in_inference_mode_gives_the_same_fit(found):
