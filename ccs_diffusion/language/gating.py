@@ -35,6 +35,8 @@ class TextGateFitter:
         self.tokens: dict[str, dict[str, tuple[Tensor, Tensor]]] = {site: {} for site in capture.decoder.sites}
 
     def observe(self, site: str, seen: Activations, current: Pass) -> None:
+        if self.texts.keys().isdisjoint(current.captions):
+            return
         usable = self.capture.decoder.usable(site, seen.output, current.call).cpu()
         both = seen.output.float().cpu(), parting(current.call)
         for row, text in enumerate(current.captions):
