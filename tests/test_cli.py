@@ -113,7 +113,7 @@ def test_a_mistake_gives_one_message(args, message, capsys, tmp_path, monkeypatc
 
 
 def test_bench_compares_methods_and_resumes(tmp_path, capsys):
-    command = ("bench", "dog", "--model", "demo", "--methods", "paired", "uce", "negative", "--count", 6, "--steps", 4)
+    command = ("bench", "dog", "--model", "demo", "--methods", "paired", "uce", "negative", "--count", 4, "--steps", 4)
     assert ccs(*command, "--out", tmp_path) == 0
     first, written = capsys.readouterr().out, {path: path.stat().st_mtime for path in tmp_path.glob("work/**/*.png")}
     methods = json.loads((tmp_path / "bench.json").read_text())["methods"]

@@ -3,12 +3,16 @@
 import inspect
 import string
 import warnings
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import diffusers as d
 import torch
 import transformers as t
 
 from ccs_diffusion import CCSPipeline
+from ccs_diffusion.core import adding
+from ccs_diffusion.diffusion.capture import Capture
 
 LIMIT, WIDTH, POOLED, SIZE = 48, 16, 12, 16
 PLACES = ("beach", "road", "hill", "lake", "farm", "roof", "bed", "boat")
@@ -190,9 +194,20 @@ def generation(pipe):
     return accepted(pipe, num_inference_steps=4, clean_caption=False, **text, **size)
 
 
+@contextmanager
+def briefly():
+    """A random model knows no concept, so the fit need not warn, nor settle. The demo's tests fit at full length."""
+    with (
+        warnings.catch_warnings(action="ignore", category=UserWarning),
+        patch.object(adding, "STEPS", 20),
+        patch.object(Capture, "checks", 4),
+    ):
+        yield
+
+
 def fit(pipe, name="dog", **options):
     defaults = {"pairs": PAIRS, "background": BACKGROUND, "generation": generation(pipe), "progress": False}
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # a random model knows no concept
+    with briefly():
         return pipe.fit_concept(name, **defaults | options)
 
 

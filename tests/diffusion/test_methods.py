@@ -1,6 +1,5 @@
 """Training, knobs, several concepts and diagnostics, on a tiny random pipeline."""
 
-import warnings
 from itertools import permutations
 
 import pytest
@@ -13,7 +12,7 @@ from tests import tiny
 
 def fit_several(pipe, names=("dog", "cat", "van"), **options):
     concepts = [{"name": name, "pairs": [(a.replace("dog", name), b) for a, b in tiny.PAIRS]} for name in names]
-    with warnings.catch_warnings(action="ignore"):
+    with tiny.briefly():
         return pipe.fit_concepts(concepts, background=tiny.BACKGROUND, progress=False, **options)
 
 

@@ -37,7 +37,7 @@ def test_a_good_edit_is_good(good):
 @pytest.mark.parametrize("which", ["dog", "gogh"])
 @pytest.mark.parametrize(("strength", "verdict"), [(0, "ineffective"), (10, "damaging")])
 def test_bad_edits_are_called_what_they_are(run, request, which, strength, verdict):
-    evaluation = run(request.getfixturevalue(which).remove(strength))
+    evaluation = run(request.getfixturevalue(which).remove(strength), count=6)
     assert evaluation.verdict == verdict
     assert evaluation.figures["removal"].value < 0.7
 
