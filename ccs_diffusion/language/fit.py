@@ -33,7 +33,7 @@ SUMMED = ("actadd", "caa", "iti-c")  # each site's shift stays in the residual s
 
 class TextFitter(Fitter):
     least_explained = 0.0  # most of the difference between two texts' predictions is their wording
-    adding_gain = 2 / 3  # `add()` has no gate, so all text pays for its lean
+    adding_gain = 0.8  # `add()` has no gate, so all text pays for its lean
 
     def __init__(self, decoder: Decoder, background: Iterable[str] | None, recipe: Recipe, progress: bool) -> None:
         if recipe.method not in TEXT_METHODS:

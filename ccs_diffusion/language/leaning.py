@@ -18,7 +18,7 @@ from ccs_diffusion.language.texts import shipped
 from ccs_diffusion.language.tokens import Tokens, by_length, encode, shared
 from ccs_diffusion.templates import Pair
 
-BUDGET = 0.15  # nats a token: what the lean would cost the background with every gate open, if all sites added up
+BUDGET = 0.11  # nats a token: what the lean would cost the background with every gate open, if all sites added up
 TOKENS = 256  # of a batch, which keeps its activations for the way back
 FEWEST, MOST = 128, 256  # passages that F comes from. With few it is too small, and the lean too large
 SHORT, LONG = 8, 32  # tokens: the least that such a passage has, and the most that count of any text

@@ -16,7 +16,7 @@ from ccs_diffusion.concept import Edit
 from ccs_diffusion.core.maps import Stack
 from ccs_diffusion.core.sites import Activations
 from ccs_diffusion.core.steers import Steer
-from ccs_diffusion.core.token_gate import DECAY, WINDOW, TokenGate, openings
+from ccs_diffusion.core.token_gate import ALONE, OPEN, RUNS, TokenGate, opened
 from ccs_diffusion.core.trees import moved
 from ccs_diffusion.language.decoder import Decoder
 from ccs_diffusion.language.memory import Memory, keep, recalled, remembers, unpadded
@@ -31,7 +31,7 @@ class _Pass:
 
     arguments: dict[str, Any]
     memory: Memory
-    window: int  # how many of the latest tokens a gate reads
+    remembers: bool  # whether a gate reads earlier tokens too
     real: Tensor | None = None  # the tokens that are not padding
     moved: Tensor | None = None  # the sum of the earlier sites' moves
 
@@ -40,12 +40,12 @@ class _Site:
     """All the edits of one site, on its device."""
 
     def __init__(self, site: str, edits: Sequence[Edit], width: int, device: torch.device) -> None:
-        always = TokenGate({site: torch.zeros(width)}, {site: 1.0})
+        always = TokenGate({site: torch.zeros(width)}, {site: 2 * OPEN})
         gates = [gate if e.gate and isinstance(gate := e.concept.gate, TokenGate) else always for e in edits]
-        self.w = moved(torch.stack([gate.directions[site] for gate in (*gates, always)]), device)
-        self.b = moved(torch.tensor([gate.offsets[site] for gate in (*gates, always)]), device)
+        self.w = moved(torch.stack([gate.directions[site] for gate in gates]), device)
+        self.b = moved(torch.tensor([gate.offsets[site] for gate in gates]), device)
         self.key = (site, *(gate.offsets[site] for gate in gates))  # other gates' scores in a cache are of no use
-        self.weights = moved(DECAY ** torch.arange(WINDOW).flip(0).float(), device)
+        self.runs, self.alone = moved(RUNS, device), moved(ALONE, device)
         maps = [(i, g) for i, e in enumerate(edits) for g in e.maps(device).get(site, ())]
         self.stack, self.band = Stack.of(maps) if maps else None, torch.zeros(1, dtype=torch.long, device=device)
         self.steers: list[tuple[int, Steer, Tensor]] = [
@@ -57,11 +57,12 @@ class _Site:
         h = given.float()
         unedited = h if current.moved is None else h - current.moved.to(h.device)
         scores = current.memory.extended(self.key, F.linear(unedited, self.w, self.b).where(editable, 0))
-        opened, edited = openings(scores, h.shape[1], self.weights[-current.window :]), h  # [rows, tokens, edits]
+        gates = opened(scores, h.shape[1], self.runs if current.remembers else self.alone)  # [rows, tokens, edits]
+        edited = h
         if self.stack:
-            edited = h + self.stack.apply(Activations(h, h, h), self.stack.offset[0], opened[..., self.stack.owner])
+            edited = h + self.stack.apply(Activations(h, h, h), self.stack.offset[0], gates[..., self.stack.owner])
         for i, steer, strength in self.steers:
-            edited = steer(edited, self.band, strength * opened[..., i, None])
+            edited = steer(edited, self.band, strength * gates[..., i, None])
         edited = edited.to(given.dtype).where(editable, given)
         current.moved = edited - unedited
         return edited
@@ -82,8 +83,7 @@ def editing(decoder: Decoder, edits: Sequence[Edit]) -> Iterator[None]:
 
     def begin(_: Any, __: Any, arguments: dict[str, Any]) -> None:
         if _innermost[decoder.module] is edits:
-            window = WINDOW if remembers(decoder.module, arguments) else 1
-            passes[get_ident()] = _Pass(arguments, recalled(arguments), window)
+            passes[get_ident()] = _Pass(arguments, recalled(arguments), remembers(decoder.module, arguments))
 
     def hook(site: str, h: Tensor) -> Tensor:
         if _innermost[decoder.module] is not edits:

@@ -5,10 +5,12 @@ from copy import deepcopy
 import pytest
 import torch
 import transformers as t
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ccs_diffusion import CCSLanguageModel
 from ccs_diffusion.core.background import WhiteningFitter
-from ccs_diffusion.core.token_gate import TokenGate, discriminant
+from ccs_diffusion.core.token_gate import ALONE, NEUTRAL, RUNS, TYPICAL, WINDOW, TokenGate, discriminant, opened
 from ccs_diffusion.language.gating import parting
 from ccs_diffusion.language.tokens import Tokens, encode
 from tests.language import tiny
@@ -35,11 +37,27 @@ def test_a_gate_opens_for_the_few_parting_tokens():
     parts = torch.arange(2000) < 140
     tokens = noise[2000:] + 4 * torch.eye(8)[parts.long()]
 
-    def opened(marked):
+    def share(marked):
         w, b = discriminant(tokens, marked, background.result())
-        return TokenGate({"": w}, {"": b})("", tokens[parts]).mean()
+        return TokenGate({"": w}, {"": b})("", tokens[parts], ALONE).mean()
 
-    assert opened(parts) > 0.5 > opened(torch.zeros_like(parts))
+    assert share(parts) > 0.5 > share(torch.zeros_like(parts))
+
+
+def along(scores):
+    return opened(torch.tensor(scores)[None, :, None], len(scores), RUNS).flatten()
+
+
+@given(st.lists(st.floats(-9, 0), max_size=30), st.lists(st.floats(-9, 9), min_size=1, max_size=30))
+def test_neutral_text_before_a_passage_does_not_change_its_gate(before, scores):
+    torch.testing.assert_close(along(before + scores)[len(before) :], along(scores))
+
+
+def test_a_gate_takes_several_tokens_to_open_bridges_a_gap_and_shuts_again():
+    gates = along([TYPICAL] * 12 + [NEUTRAL] * WINDOW)
+    assert gates[0] == 0 < gates[1]
+    assert gates[3:14].eq(1).all()
+    assert not gates[-6:].any()
 
 
 def test_beams_keep_their_own_memories(llama):
@@ -55,13 +73,13 @@ def test_rejected_guesses_are_forgotten(llama):
     torch.testing.assert_close(guessed, logits(lm, OPENINGS[3], edit, use_cache=False), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("given", [None, t.DynamicCache])
-def test_a_users_own_cache_may_be_copied_repeated_and_reset(llama, given):
+@pytest.mark.parametrize("kind", [None, t.DynamicCache])
+def test_a_users_own_cache_may_be_copied_repeated_and_reset(llama, kind):
     lm, edit = llama
     ids = torch.tensor([encode(lm.tokenizer, PAIRS[0][0])])
     with lm.editing(edit) as model, torch.no_grad():
         whole = model(ids, use_cache=False).logits
-        cache = deepcopy(model(ids[:, :3], cache=given and given(), use_cache=True).cache)
+        cache = deepcopy(model(ids[:, :3], cache=kind and kind(), use_cache=True).cache)
         cache.batch_repeat_interleave(2)
         rest = model(ids[:, 3:].repeat(2, 1), cache=cache).logits
         torch.testing.assert_close(rest, whole[:, 3:].repeat(2, 1, 1), atol=1e-4, rtol=0)

@@ -53,11 +53,11 @@ def test_the_subspace_holds_the_lean(found):
         assert (g.offset[0] @ g.write.T - lean[site]).norm() < 0.1 * lean[site].norm()
 
 
-def test_adding_is_the_lean_at_two_thirds(found):
+def test_adding_is_the_lean_at_four_fifths(found):
     lm, _, _ = found
     concept = tiny.fit(lm)
     whole = replace(concept, moves=concept.moves | {"add": replace(concept.moves["add"], gain=1.0)})
-    assert torch.equal(tiny.logits(lm, edits=concept.add()), tiny.logits(lm, edits=whole.add(2 / 3)))
+    assert torch.equal(tiny.logits(lm, edits=concept.add()), tiny.logits(lm, edits=whole.add(0.8)))
 
 
 def test_a_model_loaded_in_inference_mode_gives_the_same_fit(found):

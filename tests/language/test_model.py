@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ import torch
 from ccs_diffusion import CCSLanguageModel, Concept, overlap
 from ccs_diffusion.core.maps import Move
 from ccs_diffusion.core.sites import Activations
-from ccs_diffusion.core.token_gate import DECAY, WINDOW
+from ccs_diffusion.core.token_gate import DECAY, SHUT, WINDOW
 from ccs_diffusion.language.capture import TextCapture
 from ccs_diffusion.language.fit import TEXT_METHODS
 from ccs_diffusion.language.texts import CONCEPTS, openings, shipped, shipped_pairs
@@ -61,7 +62,7 @@ def test_an_edit_stays_in_its_subspace_and_spares_outsized_and_ungated_tokens(ll
     w, block = concept.gate.directions[site], lm.decoder.blocks[site]
     h = torch.randn(1, 64, len(w), generator=torch.Generator().manual_seed(0))
     h = h * lm.decoder.limits[site] / 5 / h.norm(dim=2, keepdim=True)
-    h[0, 0] = 6 * h[0, concept.gate(site, h).argmax()]
+    h[0, 0] = 6 * h[0, (h @ w).argmax()]
     with (
         lm.editing(concept.remove(blocks=site)) as model,
         block.register_forward_hook(lambda *_: h, prepend=True),
@@ -70,7 +71,8 @@ def test_an_edit_stays_in_its_subspace_and_spares_outsized_and_ungated_tokens(ll
         model(torch.zeros(1, 64, dtype=torch.long))
     scores, subspace = h[0] @ w + concept.gate.offsets[site], concept.moves["remove"].maps[site].subspace
     opened = [
-        bool(sum(DECAY ** (t - k) * scores[k] for k in range(max(t - WINDOW, 0) + 1, t + 1)) > 0) for t in range(64)
+        any(x > SHUT for x in accumulate(DECAY**age * scores[t - age] for age in range(min(t, WINDOW))))
+        for t in range(64)
     ]
     assert scores[0] > 0
     assert 1 < sum(opened) < 63
@@ -95,7 +97,7 @@ def test_an_edit_at_one_site_does_not_shut_a_gate_at_the_next(llama):
             block.register_forward_hook(lambda *x: seen.append(x[2])),
         ):
             model(ids)
-        return (seen[0] != seen[1]).any(2).flatten().tolist(), concept.gate(second, seen[0]).sum()
+        return (seen[0] != seen[1]).any(2).flatten().tolist(), concept.gate(second, seen[0][0]).sum()
 
     (alone, opened), (both, would_open) = edited_tokens(), edited_tokens(other.add())
     assert would_open < opened / 2
