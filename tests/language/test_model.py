@@ -87,7 +87,7 @@ def test_an_edit_at_one_site_does_not_shut_a_gate_at_the_next(llama):
     g, w = concept.moves["add"].maps[first], concept.gate.directions[second]
     shutting = replace(g, free=-w[:, None].expand_as(g.write) / w.norm(), offset=torch.ones_like(g.offset))
     other = replace(concept, name="other", moves={"add": Move({first: shutting}), "remove": Move({first: g})})
-    ids = torch.tensor([encode(lm.tokenizer, PAIRS[0][0])])
+    ids = torch.tensor([encode(lm.tokenizer, " ".join(text for text, _ in PAIRS[:4]))])
 
     def edited_tokens(*edits):
         seen, block = [], lm.decoder.blocks[second]
