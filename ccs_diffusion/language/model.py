@@ -119,6 +119,8 @@ class CCSLanguageModel:
 
         Keywords go to the stock `generate`. With `return_dict_in_generate`, its output is returned, with `texts`.
         """
+        if kwargs.get("cache_implementation") == "paged":
+            raise ValueError("A paged cache would read padding as text. Call `generate_batch` inside `lm.editing`.")
         given: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
         if not (
             rows := [encode(self.tokenizer, x) for x in ([given] if given and isinstance(given[0], Mapping) else given)]

@@ -232,6 +232,8 @@ def test_bad_calls_are_refused(llama):
         tiny.build(seed=1).generate("rain", edits=replace(concept).remove(), max_new_tokens=1)
     with pytest.raises(ValueError, match="the model reads 256"):
         lm.generate("rain " * 300)
+    with pytest.raises(ValueError, match="Call `generate_batch`"):
+        lm.generate(PROMPTS, cache_implementation="paged")
     with pytest.raises(ValueError, match="training mode"):
         tiny.fit(CCSLanguageModel(tiny.build().model.train(), lm.tokenizer))
 
